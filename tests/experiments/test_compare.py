@@ -138,7 +138,7 @@ def test_agent_samples_its_actions_by_the_seed():
 
 
 def test_torch_model_does_not_depend_on_the_batch_size():
-    options = {"settings": {"hidden": (8, 8), "local_steps": 2, "batch_size": 4}, "seeds": 4}
+    options = {"settings": {"activation": "gelu", "local_steps": 2, "batch_size": 4}, "seeds": 4}
     assert_same_episodes(
         run_policies(["random"], batch=1, **options), run_policies(["random"], **options)
     )

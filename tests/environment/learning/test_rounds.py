@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from support import ROOT, collect_episode, make, make_vec
+from support import ROOT, assert_same, collect_episode, make, make_vec
 from training_support import (
     DEVICES,
     SEVERAL_STEPS,
@@ -23,8 +23,10 @@ from training_support import (
     train_reference_user,
 )
 from wfl_gym.learning.trainers import minibatches
+from wfl_gym.learning.trainers.builtin.trainer import MEMORY_LIMIT_NAME, BuiltinTrainer
 from wfl_gym.learning.trainers.pytorch import batching, probing
 from wfl_gym.utils.backend import to_numpy
+from wfl_gym.utils.limits import LIMITS
 
 
 def build_cnn():
@@ -46,6 +48,10 @@ LOCAL_TRAINING = {
 # name: (settings, the same model), for each way in which a model can be trained
 PATHS = {
     "built-in": ({"hidden": 37}, build_dense(64, 37, 10)),
+    "built-in, three layers": (
+        {"hidden": (70, 9, 33), "activation": "relu", "learning_rate": 0.2},
+        build_dense(64, 70, 9, 33, 10, activation=nn.ReLU),
+    ),
     "batched": (
         {"hidden": (9, 7), "activation": "gelu"},
         build_dense(64, 9, 7, 10, activation=nn.GELU),
@@ -63,6 +69,17 @@ CASES = {
     "digits": ("Digits", {}, build_dense(64, 50, 10)),
     "regression": ("Regression", {}, build_dense(1, 20, 1)),
     "regression, several steps": ("Regression", SEVERAL_STEPS, build_dense(1, 20, 1)),
+    "regression, relu": (
+        "Regression",
+        {"activation": "relu"},
+        build_dense(1, 20, 1, activation=nn.ReLU),
+    ),
+    "regression, two layers": ("Regression", {"hidden": (1, 5)}, build_dense(1, 1, 5, 1)),
+    "sigmoid": (
+        "Digits",
+        {"hidden": (20, 7), "activation": "sigmoid"},
+        build_dense(64, 20, 7, 10, activation=nn.Sigmoid),
+    ),
     "softmax": ("Digits", {"model": "linear"}, build_dense(64, 10)),
     "linear": ("Linear", {"learning_rate": 0.2}, build_dense(1, 1)),
     "popularity": ("Popularity", SEVERAL_STEPS, build_dense(60, 20)),
@@ -87,6 +104,30 @@ CASES = {
 def test_round_is_per_user_training_and_fedavg(case, device):
     name, settings, model = CASES[case]
     assert_rounds_match_reference(name, settings | {"device": device}, model)
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_builtin"),
+    [
+        ({"activation": "relu"}, True),
+        ({"activation": "sigmoid", "hidden": (64, 32)}, True),
+        ({"activation": "gelu", "model": "linear"}, True),
+        ({"activation": "gelu"}, False),
+        ({"hidden": (400, 400), "packet_bits": 976}, False),
+    ],
+)
+def test_trainer_selection(settings, is_builtin):
+    assert isinstance(make("Regression", **settings).simulator.engine, BuiltinTrainer) == is_builtin
+
+
+def test_torch_fallback_above_memory_limit_has_same_initial_weights(monkeypatch):
+    builtin_env = make("Digits", hidden=(9, 7))
+    monkeypatch.setitem(LIMITS, MEMORY_LIMIT_NAME, 10_000)
+    torch_env = make("Digits", hidden=(9, 7))
+    assert not isinstance(torch_env.simulator.engine, BuiltinTrainer)
+    for env in (builtin_env, torch_env):
+        env.reset(seed=0)
+    assert_same(builtin_env.simulator.engine.weights(), torch_env.simulator.engine.weights())
 
 
 @pytest.mark.parametrize("case", ["batched, one step", "batched, epochs"])

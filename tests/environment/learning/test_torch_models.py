@@ -253,8 +253,8 @@ def test_envs_in_threads_do_not_share_random_numbers():
 @pytest.mark.parametrize(
     ("settings", "tolerance"),
     [
-        ({"hidden": (9, 7)}, 1e-5),
-        ({"hidden": (9, 7)} | SEVERAL_STEPS, 1e-5),
+        ({"activation": "gelu"}, 1e-5),
+        ({"activation": "gelu"} | SEVERAL_STEPS, 1e-5),
         ({"model": "cnn"}, 0),
         ({"model": build_with_dropout}, 1e-5),
     ],
@@ -273,7 +273,7 @@ def test_vector_env_equals_single_env(settings, tolerance):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["Regression", "Digits"])
 def test_copy_continues_exactly(name, device):
-    env = make(name, activation="relu", rounds=2, device=device)
+    env = make(name, activation="gelu", rounds=2, device=device)
     env.reset(seed=0)
     env.step(np.arange(9))
     envs = env, copy.deepcopy(env), pickle.loads(pickle.dumps(env))

@@ -1,4 +1,7 @@
-"""tanh and exp of a vector, accurate to a few float32 ULPs. libm's are scalar."""
+"""Activation functions and exp of a vector. libm's are scalar.
+
+tanh and exp are accurate to a few float32 ULPs.
+"""
 
 from typing import Any
 
@@ -7,12 +10,36 @@ from wfl_gym.learning.trainers.builtin.simd import (
     clamp_below,
     round_to_integer,
     scale_by_power_of_two,
+    zero_where_nonpositive,
 )
 from wfl_gym.utils.jit import subroutine
 
+# The backward pass has only their outputs, which do not determine GELU's derivative.
+ACTIVATIONS = ("tanh", "relu", "sigmoid")
+TANH, RELU, SIGMOID = range(len(ACTIVATIONS))
+
 
 @subroutine
-def tanh(x: Any) -> Any:
+def apply_activation(activation: int, x: Any) -> Any:
+    if activation == TANH:
+        return _tanh(x)
+    if activation == RELU:
+        return clamp_below(x, 0.0)
+    return 0.5 * _tanh(0.5 * x) + 0.5
+
+
+@subroutine
+def multiply_by_derivative(activation: int, delta: Any, output: Any) -> Any:
+    """`delta` times the derivative of `activation` at the point where its value is `output`."""
+    if activation == TANH:
+        return delta * (1.0 - output * output)
+    if activation == RELU:
+        return zero_where_nonpositive(delta, output)
+    return delta * (output - output * output)
+
+
+@subroutine
+def _tanh(x: Any) -> Any:
     # A minimax rational fit x(p + 1)/(q + 1) on [−9, 9], with relative error 2e-8.
     # Outside that interval, tanh rounds to ±1.
     x = clamp_above(clamp_below(x, -9.0), 9.0)

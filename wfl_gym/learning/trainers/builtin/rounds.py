@@ -15,10 +15,10 @@ from wfl_gym.learning.trainers.builtin.layout import (
     SAMPLE_WEIGHTS,
     VELOCITY,
     Batch,
-    ForwardCache,
     Scratch,
     Shape,
     convert_layout,
+    view_outputs,
 )
 from wfl_gym.learning.trainers.builtin.losses import compute_cross_entropy, compute_squared_error
 from wfl_gym.learning.trainers.builtin.network import add_gradient, run_forward
@@ -108,11 +108,10 @@ def evaluate_models(
     """Pack `parameters`, run all K samples forward, and fill the last three arguments."""
     shape, batch = Shape(*shape_fields), Batch(*batch_fields)
     for env, index in enumerate(batch.env_indices):
-        rows, offsets, errors = batch.sample_indices[index], batch.offsets[index], batch.errors[env]
+        rows, offsets = batch.sample_indices[index], batch.offsets[index]
         convert_layout(shape, parameters[env], batch.weights[env], _TRUE)
-        cache = ForwardCache(batch.hidden[env], errors)
-        run_forward(shape, batch.weights[env], batch.features, rows, cache, lanes)
-        total_loss = 0.0
+        run_forward(shape, batch.weights[env], batch.features, rows, batch.activations[env], lanes)
+        errors, total_loss = view_outputs(shape, batch.activations[env]), 0.0
         for user in range(len(offsets) - 1):
             start, stop = offsets[user], offsets[user + 1]
             loss_sum = _compute_loss(shape, errors, batch.targets, rows, start, stop)
@@ -130,24 +129,43 @@ def evaluate_test_rows(
     features: FloatArray,
     targets: FloatArray,
     rows: IntArray,
-    cache: ForwardCache,
+    activations: FloatArray,
     lanes: FloatArray,
     totals: FloatArray,
 ) -> None:
     """Add each model's total loss and its correct predictions on its `rows` to `totals` (2, n)."""
+    outputs = view_outputs(shape, activations)
     for model in range(len(weights)):
-        for start in range(0, rows.shape[1], len(cache.errors)):
-            chunk = rows[model, start : start + len(cache.errors)]
-            run_forward(shape, weights[model], features, chunk, cache, lanes)
+        for start in range(0, rows.shape[1], len(outputs)):
+            chunk = rows[model, start : start + len(outputs)]
+            run_forward(shape, weights[model], features, chunk, activations, lanes)
             for sample in range(len(chunk) * shape.is_classifier):
-                best, highest = 0, cache.errors[sample, 0]
+                best, highest = 0, outputs[sample, 0]
                 for output in range(1, shape.outputs):
-                    value = cache.errors[sample, output]
+                    value = outputs[sample, output]
                     best, highest = output if value > highest else best, max(highest, value)
                 totals[1, model] += best == targets[chunk[sample], 0]
-            totals[0, model] += _compute_loss(
-                shape, cache.errors, targets, chunk, _ZERO, len(chunk)
-            )
+            totals[0, model] += _compute_loss(shape, outputs, targets, chunk, _ZERO, len(chunk))
+
+
+@kernel
+def compute_outputs(
+    shape: Shape,
+    weights: FloatArray,
+    features: FloatArray,
+    rows: IntArray,
+    activations: FloatArray,
+    lanes: FloatArray,
+    out: FloatArray,
+) -> None:
+    """Fill `out` (N, outputs) with one model's outputs for its N `rows` of `features`."""
+    outputs = view_outputs(shape, activations)
+    for start in range(0, len(rows), len(outputs)):
+        chunk = rows[start : start + len(outputs)]
+        run_forward(shape, weights, features, chunk, activations, lanes)
+        for sample in range(len(chunk)):
+            for output in range(shape.outputs):
+                out[start + sample, output] = outputs[sample, output]
 
 
 @kernel
@@ -170,7 +188,7 @@ def run_full_batch_steps(
     row, user_count = 0, mask.shape[1]
     for env, index in enumerate(batch.env_indices):
         rows, offsets = batch.sample_indices[index], batch.offsets[index]
-        cache = ForwardCache(batch.hidden[env], batch.errors[env])
+        activations = batch.activations[env]
         step_size, count = -learning_rates[env] * _get_error_scale(shape), 0
         for user in range(user_count):
             if mask[env, user]:
@@ -181,7 +199,9 @@ def run_full_batch_steps(
             if user == user_count - 1 if output == ENV_SUMS else mask[env, user]:
                 if count:
                     selected, weights = scratch.indices[0, :count], batch.weights[env]
-                    add_gradient(shape, weights, batch.features, rows, selected, cache, scratch)
+                    add_gradient(
+                        shape, weights, batch.features, rows, selected, activations, scratch
+                    )
                 _flush_delta(shape, scratch.models[GRADIENT], output, deltas[row])
                 row, count = row + 1, 0
 
@@ -206,7 +226,7 @@ def run_local_training(
     shape, batch, scratch = Shape(*shape_fields), Batch(*batch_fields), Scratch(*scratch_fields)
     local_model, delta_sum = scratch.models[LOCAL_MODEL], scratch.models[DELTA_SUM]
     like = zeros(LANES)
-    cache = ForwardCache(scratch.hidden, scratch.errors)
+    activations, errors = scratch.activations, view_outputs(shape, scratch.activations)
     row, trained_count, user_count = 0, 0, mask.shape[1]
     is_plain_sgd = not (
         options.momentum or options.weight_decay or options.proximal_coefficient or len(corrections)
@@ -239,11 +259,15 @@ def run_local_training(
                         step,
                     )
                     rows, selected = order[start:stop], scratch.indices[1, : stop - start]
-                    run_forward(shape, local_model, batch.features, rows, cache, scratch.lanes)
-                    _compute_loss(shape, cache.errors, batch.targets, rows, _ZERO, len(rows))
+                    run_forward(
+                        shape, local_model, batch.features, rows, activations, scratch.lanes
+                    )
+                    _compute_loss(shape, errors, batch.targets, rows, _ZERO, len(rows))
                     for sample in range(len(rows)):
                         scratch.lanes[SAMPLE_WEIGHTS, sample] = _get_error_scale(shape) / len(rows)
-                    add_gradient(shape, local_model, batch.features, rows, selected, cache, scratch)
+                    add_gradient(
+                        shape, local_model, batch.features, rows, selected, activations, scratch
+                    )
                     _apply_gradient(
                         scratch.models, global_model, learning_rates[env], options, is_plain_sgd
                     )

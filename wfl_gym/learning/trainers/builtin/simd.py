@@ -132,6 +132,28 @@ def prefetch(typing: Any, like: Any, array: Any, index: Any) -> Any:
     return types.void(like, array, index), generate_code
 
 
+@intrinsic
+def view_submatrix(typing: Any, buffer: Any, preceding_width: Any, width: Any) -> Any:
+    """The C-contiguous matrix of `width` columns that follows `preceding_width` columns of other
+    matrices in the memory of `buffer`. All have `len(buffer)` rows."""
+
+    def generate_code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        source = context.make_array(buffer)(context, builder, args[0])
+        view = context.make_array(buffer)(context, builder)
+        row_count = builder.extract_value(source.shape, 0)
+        context.populate_array(
+            view,
+            data=builder.gep(source.data, [builder.mul(row_count, args[1])]),
+            shape=[row_count, args[2]],
+            strides=[builder.mul(args[2], source.itemsize), source.itemsize],
+            itemsize=source.itemsize,
+            meminfo=None,
+        )
+        return view._getvalue()
+
+    return buffer(buffer, types.int64, types.int64), generate_code
+
+
 def _define_lanewise(emit: Callable[[Any, Any, Any], Any]) -> Any:
     """A function of two vectors, either of which may be a number."""
 
@@ -173,6 +195,9 @@ clamp_below = _define_lanewise(
 )
 clamp_above = _define_lanewise(
     lambda b, x, bound: b.select(b.fcmp_ordered(">", x, bound), bound, x)
+)
+zero_where_nonpositive = _define_lanewise(
+    lambda b, x, condition: b.select(b.fcmp_ordered("<=", condition, x.type(None)), x.type(None), x)
 )
 
 

@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -10,9 +11,16 @@ from wfl_gym.learning.partitions.population import Population
 from wfl_gym.learning.trainers import dense
 from wfl_gym.learning.trainers.base import LazyUpdates, Trainer
 from wfl_gym.learning.trainers.builtin import rounds
-from wfl_gym.learning.trainers.builtin.layout import Batch, ForwardCache, Scratch, Shape
-from wfl_gym.learning.trainers.builtin.network import run_forward
-from wfl_gym.learning.trainers.builtin.products import TILE
+from wfl_gym.learning.trainers.builtin.functions import ACTIVATIONS
+from wfl_gym.learning.trainers.builtin.layout import (
+    Batch,
+    Scratch,
+    Shape,
+    Sizes,
+    compute_layout,
+    is_scalar_network,
+)
+from wfl_gym.learning.trainers.builtin.network import BLOCK_SIZE
 from wfl_gym.learning.trainers.builtin.simd import allocate_aligned, pad_width
 from wfl_gym.learning.updates import ClientUpdates
 from wfl_gym.scenario import Scenario
@@ -21,23 +29,29 @@ from wfl_gym.utils.arrays import FloatArray, IntArray
 from wfl_gym.utils.limits import check_size
 
 _PREDICTION_CHUNK_SIZE = 512
+MEMORY_LIMIT_NAME = "envs × (samples × widths + weights)"
+
+
+def count_stored_values(widths: Sequence[int], population: Population) -> int:
+    """The activations and weights that a `BuiltinTrainer` stores, with its working memory."""
+    sizes = compute_layout(widths)[1]
+    values_per_env = pad_width(population.sample_count) * sizes.width + sizes.packed
+    return (len(population.counts) + 2) * values_per_env
 
 
 class _ThreadScratch(threading.local):
     """Working memory that each thread allocates on first use. A copy starts without it."""
 
-    def __init__(self, shape: Shape, packed_size: int, sample_count: int, batch_size: int) -> None:
-        self.arguments = shape, packed_size, sample_count, batch_size
+    def __init__(self, sizes: Sizes, sample_count: int, batch_size: int) -> None:
+        self.arguments = sizes, sample_count, batch_size
         row_count = pad_width(max(_PREDICTION_CHUNK_SIZE, batch_size))
         self.arrays = Scratch(
-            models=allocate_aligned(5, packed_size),
-            transposed=allocate_aligned((shape.outputs + 1) * shape.hidden_width),
-            hidden_deltas=allocate_aligned(TILE, shape.hidden_width),
-            output_deltas=allocate_aligned(TILE, shape.output_width),
+            models=allocate_aligned(5, sizes.packed),
+            transposed=allocate_aligned(sizes.transposed),
+            deltas=allocate_aligned(BLOCK_SIZE, sizes.width),
             lanes=allocate_aligned(3, pad_width(max(sample_count, row_count))),
             indices=np.tile(np.arange(sample_count), (2, 1)),
-            hidden=allocate_aligned(row_count, shape.hidden_width),
-            errors=allocate_aligned(row_count, shape.output_width),
+            activations=allocate_aligned(row_count, sizes.width),
         )
         self.fields = tuple(self.arrays)
 
@@ -56,31 +70,19 @@ class BuiltinTrainer(Trainer):
         super().__init__(scenario, population)
         inputs, outputs = population.input_size, population.output_size
         self._widths = dense.get_widths(scenario, inputs, outputs)
-        hidden = sum(self._widths[1:-1])
         self.parameter_count = self.model_size = dense.count_parameters(self._widths)
-        is_scalar = inputs == outputs == 1 and hidden > 0
-        hidden_width, output_width = pad_width(hidden), 1 if is_scalar else pad_width(outputs)
-        second_layer = (inputs + 1) * hidden_width
-        self._shape = Shape(
-            *(inputs, hidden, outputs, hidden_width, output_width),
-            *(int(population.class_count > 0), int(is_scalar), second_layer),
-        )
-        self._packed_size = pad_width(second_layer + ((hidden or inputs) + 1) * output_width)
-        cache_size = pad_width(population.sample_count) * (hidden_width + output_width)
-        check_size(
-            "envs × (samples × widths + weights)",
-            (len(population.counts) + 2) * (cache_size + self._packed_size),
-        )
-        self._scratch = _ThreadScratch(
-            self._shape, self._packed_size, population.sample_count, self.max_batch_size
-        )
+        layers, self._sizes = compute_layout(self._widths)
+        activation = ACTIVATIONS.index(scenario.activation) if len(layers) > 1 else 0
+        is_classifier, is_scalar = population.class_count > 0, is_scalar_network(self._widths)
+        self._shape = Shape(layers, outputs, activation, int(is_classifier), int(is_scalar))
+        check_size(MEMORY_LIMIT_NAME, count_stored_values(self._widths, population))
+        self._scratch = _ThreadScratch(self._sizes, population.sample_count, self.max_batch_size)
 
     def _allocate_arrays(self, num_envs: int) -> dict[str, FloatArray]:
         row_count = pad_width(self.population.sample_count)
         return {
-            "weights": allocate_aligned(num_envs, self._packed_size),
-            "hidden": allocate_aligned(num_envs, row_count, self._shape.hidden_width),
-            "errors": allocate_aligned(num_envs, row_count, self._shape.output_width),
+            "weights": allocate_aligned(num_envs, self._sizes.packed),
+            "activations": allocate_aligned(num_envs, row_count, self._sizes.width),
         }
 
     def bind(self, scenario: Scenario, episode: EpisodeState, state: ModelState) -> Self:
@@ -162,11 +164,10 @@ class BuiltinTrainer(Trainer):
         population, scratch = self.population, self._scratch.arrays
         totals = np.zeros((2, len(env_indices)))
         rows = np.ascontiguousarray(population.test_indices[self.episode.env_indices[env_indices]])
-        weights = allocate_aligned(len(env_indices), self._packed_size)
+        weights = allocate_aligned(len(env_indices), self._sizes.packed)
         np.take(self.state.trainer_arrays["weights"], env_indices, axis=0, out=weights)
-        cache = ForwardCache(scratch.hidden, scratch.errors)
         rounds.evaluate_test_rows(
-            self._shape, weights, *population.test, rows, cache, scratch.lanes, totals
+            self._shape, weights, *population.test, rows, scratch.activations, scratch.lanes, totals
         )
         loss, accuracy = totals / rows.shape[1]
         scores = {"test_loss": np.fmin(loss.clip(0), population.loss_cap)}
@@ -177,12 +178,16 @@ class BuiltinTrainer(Trainer):
     ) -> FloatArray:
         shape, scratch = self._shape, self._scratch.arrays
         weights = self.state.trainer_arrays["weights"]
-        cache, rows = ForwardCache(scratch.hidden, scratch.errors), np.ascontiguousarray(rows)
+        rows = np.ascontiguousarray(rows)
         outputs = np.empty((*rows.shape, shape.outputs), np.float32)
-        for env_index, env_rows, env_outputs in zip(env_indices, rows, outputs, strict=True):
-            for start in range(0, len(env_rows), _PREDICTION_CHUNK_SIZE):
-                chunk = env_rows[start : start + _PREDICTION_CHUNK_SIZE]
-                run_forward(shape, weights[env_index], features, chunk, cache, scratch.lanes)
-                chunk_outputs = cache.errors[: len(chunk), : shape.outputs]
-                env_outputs[start : start + len(chunk)] = chunk_outputs
+        for env_index, env_rows, out in zip(env_indices, rows, outputs, strict=True):
+            rounds.compute_outputs(
+                shape,
+                weights[env_index],
+                features,
+                env_rows,
+                scratch.activations,
+                scratch.lanes,
+                out,
+            )
         return outputs
