@@ -12,6 +12,7 @@ from wfl_gym.matching import match_weights
 from wfl_gym.radio.links.curves import interpolate_curve
 from wfl_gym.radio.links.query import LinkQuery
 from wfl_gym.radio.links.request import LinkRequest
+from wfl_gym.radio.multiple_access.allocators import _compute_min_width
 from wfl_gym.scenario.resolved import ResolvedScenario
 from wfl_gym.utils.arrays import BoolArray, FloatArray, IntArray, Observation
 from wfl_gym.utils.jit import kernel
@@ -69,9 +70,13 @@ class FastestUserSearch:
         sinr = query.state.sinr[:, :, 0]
         upload_budget = workload.energy_budget - workload.compute_energy
         headroom = upload_budget * sinr / (model.max_power * workload.payload)
-        terms = np.broadcast_arrays(workload.overhead_delay, workload.payload, sinr, headroom)
-        self._terms = np.stack(terms, axis=2)
-        self._tables, self._total_width = model.tables[::2], float(query.scenario.blocks)
+        capacity, _, self._affordable_tables = model.tables
+        affordable_capacity = np.zeros(sinr.shape)
+        _fill_affordable_capacity(capacity, self._affordable_tables, headroom, affordable_capacity)
+        # Each user's terms, in the order of the allocator's rows
+        terms = workload.overhead_delay, workload.payload, sinr, sinr / model.max_power
+        self._terms = np.stack(np.broadcast_arrays(*terms, affordable_capacity), axis=2)
+        self._total_width = float(query.scenario.blocks)
         limit = np.minimum(model.max_delay[:, 0] * _LIMIT_FRACTION, _MAX_DURATION)
         self._max_durations = np.full(len(sinr), limit)
 
@@ -83,15 +88,30 @@ class FastestUserSearch:
         next_users = np.full(len(is_selected), is_selected.shape[1])
         durations = self._max_durations.copy()
         _find_next_users(
-            *(*self._tables, self._terms, self._total_width),
+            *(self._affordable_tables, self._terms, self._total_width),
             *(is_selected, is_active, next_users, durations),
         )
         return next_users, durations
 
 
 @kernel
-def _find_next_users(
+def _fill_affordable_capacity(
     capacity_tables: FloatArray,
+    affordable_tables: FloatArray,
+    headroom: FloatArray,
+    out: FloatArray,
+) -> None:
+    """The capacity at the highest SINR within the energy budget, where `headroom` exceeds 1."""
+    for env in range(len(out)):
+        law = min(env, len(capacity_tables) - 1)
+        for user in range(out.shape[1]):
+            if headroom[env, user] > 1:
+                sinr = interpolate_curve(affordable_tables[law], math.log(headroom[env, user]))
+                out[env, user] = interpolate_curve(capacity_tables[law], math.log(sinr))
+
+
+@kernel
+def _find_next_users(
     affordable_tables: FloatArray,
     terms: FloatArray,
     total_width: float,
@@ -105,21 +125,13 @@ def _find_next_users(
     for env in range(len(terms)):
         if not is_active[env]:
             continue
-        law = min(env, len(capacity_tables) - 1)
-        capacity, affordable = capacity_tables[law], affordable_tables[law]
+        affordable = affordable_tables[min(env, len(affordable_tables) - 1)]
         low = _MIN_DURATION
         for _ in range(_BISECTION_STEPS):
             duration = math.sqrt(low * durations[env])
             selected_width, min_width, narrowest_user = 0.0, math.inf, 0
             for user in range(terms.shape[1]):
-                start, payload, sinr, energy_headroom = terms[env, user]
-                upload_time, width = duration - start, math.inf
-                power_headroom = sinr * upload_time / payload
-                if min(power_headroom, energy_headroom) > 1:
-                    # The highest SINR that both the power limit and the energy budget allow
-                    log_headroom = math.log(min(power_headroom, energy_headroom))
-                    log_sinr = math.log(interpolate_curve(affordable, log_headroom))
-                    width = payload / (upload_time * interpolate_curve(capacity, log_sinr))
+                width = _compute_min_width(affordable, terms[env, user], duration)
                 if is_selected[env, user]:
                     selected_width += width
                 elif width < min_width:
