@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 import wfl_gym
+from wfl_baselines import Rule
 from wfl_gym.utils.fingerprints import compute_fingerprint
 
 
@@ -68,3 +69,15 @@ print(compute_fingerprint(Reward(), wfl_gym.Scenario()))
         for seed in "12"
     }
     assert len(outputs) == 1
+
+
+def test_fingerprint_of_a_class_with_parameters_follows_their_defaults():
+    def make_rule(default):
+        class Local(Rule):
+            class Parameters(Rule.Parameters):
+                power: float = default
+
+        return Local
+
+    first, same, other = map(compute_fingerprint, [make_rule(n) for n in (1, 1, 2)])
+    assert first == same != other

@@ -17,7 +17,13 @@ import numpy as np
 from wfl_gym.utils.imports import get_user_source_file, import_object
 from wfl_gym.utils.specs import parse_spec
 
-_CLASS_CACHES = {"__module__", "__doc__", "__firstlineno__", "__slotnames__", "__annotations__"}
+_CLASS_CACHES = {
+    *("__module__", "__doc__", "__firstlineno__", "__slotnames__", "__annotations__"),
+    # pydantic derives these from a class's fields, and includes the class's memory address.
+    *("__pydantic_core_schema__", "__pydantic_validator__", "__pydantic_serializer__"),
+    *("__pydantic_decorators__", "__pydantic_parent_namespace__", "__pydantic_setattr_handlers__"),
+    "__signature__",
+}
 
 
 def compute_fingerprint(*values: Any) -> str:
