@@ -3,10 +3,17 @@
     python examples/single_file_agent.py  # trains, and writes single_file_agent.safetensors
     wfl benchmark --policies examples/single_file_agent.py:Scheduler --out benchmark
 
+Three training seeds, as one row of the benchmark:
+
+    for seed in 0 1 2; do python agent.py --seed $seed --out weights/$seed.safetensors; done
+    wfl benchmark --policies mine=agent.py:Scheduler:weights=weights/{0,1,2}.safetensors \\
+        --stated-steps 100000
+
 All users share the network's weights, so they fit any numbers of users, blocks and classes.
 """
 
 import argparse
+from pathlib import Path
 
 import gymnasium
 import safetensors.torch
@@ -26,7 +33,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("steps", type=int, nargs="?", default=100_000, help="env steps in all")
     parser.add_argument("--env", default="wfl-bench/Scarce-v0", help="an id with reports")
-    parser.add_argument("--out", default=WEIGHTS_PATH)
+    parser.add_argument("--out", type=Path, default=WEIGHTS_PATH)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--num-envs", type=int, default=64)
     parser.add_argument("--rollout-length", type=int, default=40)
@@ -169,6 +176,7 @@ def update_network(network, optimizer, rollout, arguments):
 
 
 def train_network(arguments):
+    arguments.out.parent.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(arguments.seed)
     envs = gymnasium.make_vec(
         arguments.env,

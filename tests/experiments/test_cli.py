@@ -1,5 +1,6 @@
 import io
 import json
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -7,6 +8,7 @@ from PIL import Image
 from support import make_vec
 from wfl_baselines import POLICIES, make_policy
 from wfl_experiments.cli import COMMANDS, main
+from wfl_experiments.cli.commands import train
 from wfl_experiments.cli.commands.compare import Flags
 from wfl_experiments.cli.flags import read_flags
 from wfl_gym import Scenario
@@ -158,3 +160,36 @@ def test_watch_records_a_frame_for_each_round(tmp_path):
     assert main(f"watch --policy age --rounds 3 --gif {tmp_path}/e.gif".split()) == 0
     with Image.open(tmp_path / "e.gif") as gif:
         assert (gif.n_frames, gif.size) == (4, (640, 320))
+
+
+def test_flag_fixes_a_swept_setting_and_sweeps_a_fixed_one():
+    Path("c.toml").write_text("users = 3\n[settings]\nrounds = 7\n[grid]\nblocks = [1, 2]")
+    config = parse_flags("--config c.toml --blocks 4 --grid users=5,6 rounds=8,9")
+    assert (config.settings, config.grid) == ({"blocks": "4"}, {"users": (5, 6), "rounds": (8, 9)})
+
+
+def test_policies_of_one_name_are_one_row():
+    Path("rate=0.1").mkdir()
+    line = "--policies a=age:p=1 age:p=2 a=age:p=3 b=random rate=0.1 runs/rate=2 m.py:P:x=1"
+    assert parse_flags(line).policies == (
+        *({"a": ["age:p=1", "age:p=3"]}, "age:p=2", {"b": "random"}),
+        *("rate=0.1", "runs/rate=2", "m.py:P:x=1"),
+    )
+
+
+def test_train_takes_the_envs_of_a_study_file(monkeypatch):
+    configs = []
+    monkeypatch.setattr(train, "_train_with_progress", lambda *call: configs.append(call[:2]))
+    Path("study.toml").write_text(
+        'env = "wfl/Linear-v0"\npolicies = ["age"]\nseeds = 32\nout = "results"\ntarget_loss = 2\n'
+        "rounds = 9\n[settings]\nusers = 8\n[grid]\nblocks = [2, 4, 6]\np = [1, 2]"
+    )
+    Path("training.toml").write_text('agent = "ppo"\nseeds = 3\nout = "run"')
+    for flags in ("study.toml --agent ppo", "study.toml --blocks 5", "training.toml"):
+        assert main(["train", "--config", *flags.split()]) == 0
+    (swept, directory), (fixed, _), (plain, plain_directory) = configs
+    assert swept.env == tuple({"id": "wfl/Linear-v0", "blocks": count} for count in (2, 4, 6))
+    assert (swept.settings, swept.target_loss) == ({"users": 8, "rounds": 9}, 2)
+    assert (swept.seed, swept.num_envs, directory) == (0, 33, Path("runs/ppo-0"))
+    assert (fixed.env, fixed.settings["blocks"]) == (("wfl/Linear-v0",), "5")
+    assert (plain.seed, plain_directory) == (3, Path("run/seed-3"))

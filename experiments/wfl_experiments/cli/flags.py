@@ -1,6 +1,7 @@
 """The flags of a command. tyro parses them, and the class that defines them validates them."""
 
 import dataclasses
+import glob
 import re
 import tomllib
 import typing
@@ -15,7 +16,7 @@ from wfl_experiments.cli.config_files import normalize_key, read_config_file
 from wfl_gym.registration import make_scenario
 from wfl_gym.scenario import Scenario
 from wfl_gym.utils.errors import make_unknown_name_error
-from wfl_gym.utils.settings import Settings
+from wfl_gym.utils.settings import OneOrMore, Settings
 
 _CONFIG_FIELD: Any = Field(
     None, description="A TOML file of these flags' values, which flags override."
@@ -31,6 +32,7 @@ _WORDS_SPEC = tyro.constructors.PrimitiveConstructorSpec(
 _Words = Annotated[tuple[str, ...], _WORDS_SPEC]
 # A comma separates grid values unless the next parameter of a spec follows it.
 _GRID_SEPARATOR = re.compile(r",(?!\s*\w+\s*=)")
+_POLICY_NAME = re.compile(r"[^:/\\]+")  # neither a spec nor a path
 
 
 def read_flags(
@@ -39,7 +41,8 @@ def read_flags(
     """A command's settings: those of `--config FILE`, overridden by the other `arguments`.
 
     If `flags_class` has the field `settings`, each field of `Scenario` is a flag too. If it has
-    a `positional_field`, the first argument may be that field's value.
+    a `positional_field`, the first argument may be that field's value. If it has the method
+    `select_file_values`, only the values that this returns are taken from the file.
     """
     if hasattr(flags_class, "positional_field") and arguments and arguments[0][:1] != "-":
         arguments = [_to_flag(flags_class.positional_field), *arguments]
@@ -66,8 +69,12 @@ def read_flags(
     occurrences |= vars(occurrences.pop("env_settings"))
     flags = {k: _convert_words(k, fields[k], words) for k, words in occurrences.items() if words}
 
+    file_values = read_config_file(flags.pop("config")) if "config" in flags else {}
+    if hasattr(flags_class, "select_file_values"):
+        file_values = flags_class.select_file_values(file_values)
+    _remove_overridden_values(file_values, flags)
     values: dict[str, Any] = {}
-    for layer in (read_config_file(flags.pop("config")) if "config" in flags else {}, flags):
+    for layer in (file_values, flags):
         for name, value in layer.items():
             if name in scenario_fields and name not in own_fields:
                 name, value = "settings", {name: value}
@@ -83,6 +90,18 @@ def read_flags(
             for k, v in grid.items()
         }
     return flags_class(**values)
+
+
+def _remove_overridden_values(file_values: dict[str, Any], flags: dict[str, Any]) -> None:
+    """A flag may fix a setting that the file sweeps, or sweep one that the file fixes."""
+    fixed_names, swept_names = flags.keys(), flags.get("grid", {}).keys()
+    for table, names in (
+        (file_values.get("grid"), fixed_names),
+        (file_values.get("settings"), swept_names),
+        (file_values, swept_names),
+    ):
+        for name in names & Scenario.model_fields.keys() if isinstance(table, dict) else ():
+            table.pop(name, None)
 
 
 def _get_default_settings(flags_class: type[Settings]) -> dict[str, Any]:
@@ -138,10 +157,26 @@ def _convert_words(name: str, field: FieldInfo, occurrences: list[tuple[str, ...
         all_words = [word for occurrence in occurrences for word in occurrence]
         if dict in types and all_words != ["none"]:
             return dict(_parse_pair(name, word) for word in all_words)
-        return all_words
+        takes_names = name == "policies" and field.annotation == OneOrMore[Any] | None
+        return _group_named_policies(all_words) if takes_names else all_words
     if len(words) > 1:
         raise ValueError(f"{_to_flag(name)}: expected one argument (got {' '.join(words)})")
     return words[0]
+
+
+def _group_named_policies(words: list[str]) -> list[Any]:
+    """`NAME=POLICY` names a policy, and the policies of one name are the runs of one row."""
+    groups: dict[tuple[str, bool], list[str]] = {}
+    for word in words:
+        name, _, policy = word.partition("=")
+        if policy and _POLICY_NAME.fullmatch(name) and not glob.glob(word):  # noqa: PTH207
+            groups.setdefault((name, True), []).append(policy)
+        else:
+            groups.setdefault((word, False), [])
+    return [
+        {name: runs if len(runs) > 1 else runs[0]} if is_named else name
+        for (name, is_named), runs in groups.items()
+    ]
 
 
 def _parse_pair(name: str, word: str) -> tuple[str, Any]:

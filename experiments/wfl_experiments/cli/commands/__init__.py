@@ -2,7 +2,8 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -35,3 +36,23 @@ def add_interrupt_hint(hint: str) -> Iterator[None]:
     except KeyboardInterrupt as interrupt:
         interrupt.add_note(f"; {hint}")
         raise
+
+
+@contextlib.contextmanager
+def track_episodes(output_directory: Path | None) -> Iterator[Progress]:
+    """The progress bar of a command that can resume from `output_directory`."""
+    hint = "give --out to store finished episodes"
+    with (
+        add_interrupt_hint("the same command resumes" if output_directory else hint),
+        create_progress_bar() as bar,
+    ):
+        yield bar
+
+
+def report_outcome(output_directory: Path | None, failures: Sequence[str]) -> int:
+    """Print the report's path and the `failures`, and return the exit status."""
+    if output_directory:
+        print(f"Report: {output_directory / 'report.html'}")
+    for line in failures:
+        print(f"wfl: {line}", file=sys.stderr)
+    return 1 if failures else 0

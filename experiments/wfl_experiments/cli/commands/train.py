@@ -1,13 +1,19 @@
 """`wfl train`"""
 
+import itertools
+import math
 import shlex
 import warnings
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
+
 from wfl_agents.config import Seed, TrainingConfig
 from wfl_agents.storage.code_references import find_code_references
 from wfl_experiments.cli.commands import add_interrupt_hint, create_progress_bar
+from wfl_experiments.comparison.config import MAX_SWEEP_POINTS, ComparisonConfig
+from wfl_gym.scenario import Scenario
 from wfl_gym.utils.errors import require_extra
 from wfl_gym.utils.settings import OneOrMore
 
@@ -19,6 +25,38 @@ class Flags(TrainingConfig):
     """The output directory. By default runs/AGENT-SEED, or runs/AGENT with `seeds`."""
     resume: bool = False
     """Resume from the directory's last checkpoint, with its settings unless others are given."""
+    grid: dict[str, OneOrMore[Any]] = Field(default_factory=dict)
+    """Settings to train on together, as `blocks=3,6,9`. Each combination is an env."""
+
+    @classmethod
+    def select_file_values(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """All of a training file, or what describes the envs in a file of `wfl compare`."""
+        comparison_keys = ComparisonConfig.model_fields.keys()
+        training_keys = TrainingConfig.model_fields.keys() - Scenario.model_fields.keys()
+        is_study = isinstance(values.get("seeds"), int) or any(
+            key not in cls.model_fields or key == "grid" for key in values.keys() & comparison_keys
+        )
+        if not is_study or values.keys() & training_keys - comparison_keys:
+            return values
+        selected = {k: v for k, v in values.items() if k not in comparison_keys - training_keys}
+        grid = values.get("grid", {})
+        if isinstance(grid, dict):  # its other keys are parameters of the compared policies
+            grid = {k: v for k, v in grid.items() if k in Scenario.model_fields}
+        return selected | {"grid": grid}
+
+    def list_envs(self) -> list[dict[str, Any]]:
+        """Each entry of `env` at each combination of the grid's values."""
+        Scenario.check_names(self.grid)
+        if duplicates := sorted(self.grid.keys() & self.settings.keys()):
+            raise ValueError(f"{duplicates[0]} is given both as a setting and in the grid")
+        if (count := len(self.env) * math.prod(map(len, self.grid.values()))) > MAX_SWEEP_POINTS:
+            raise ValueError(
+                f"the grid has {count:,} envs, above the limit of {MAX_SWEEP_POINTS:,}"
+            )
+        return [
+            ({"id": env} if isinstance(env, str) else env) | dict(zip(self.grid, row, strict=True))
+            for env, *row in itertools.product(self.env, *self.grid.values())
+        ]
 
 
 def run(flags: Flags) -> int:
@@ -28,6 +66,10 @@ def run(flags: Flags) -> int:
     given = {
         k: v for k, v in flags if k in flags.model_fields_set and k in TrainingConfig.model_fields
     }
+    if flags.grid:
+        given["env"] = envs = flags.list_envs()
+        if flags.num_envs % len(envs):  # the default is rounded up, and a given value is rejected
+            given.setdefault("num_envs", math.ceil(flags.num_envs / len(envs)) * len(envs))
     name = str(flags.agent).rpartition(":")[2]
     out = flags.out or Path("runs", name if flags.seeds else f"{name}-{flags.seed}")
     out, seeds = out.expanduser(), flags.seeds or ()
