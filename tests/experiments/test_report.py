@@ -1,6 +1,7 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from pandas.testing import assert_frame_equal
@@ -11,7 +12,8 @@ from wfl_baselines import make_policy
 from wfl_experiments import Results, compare
 from wfl_experiments.analysis.frames import compute_curves
 from wfl_experiments.cli import main
-from wfl_experiments.reporting import figures
+from wfl_experiments.reporting import figures, style
+from wfl_experiments.reporting.charts import Line, LineChart
 from wfl_experiments.reporting.selection import PolicySelection
 
 NAME = "=<script>alert(1)</script>$x_{1}$|&"
@@ -105,3 +107,27 @@ def test_report_command_selects_labels_and_formats():
     assert "a training loss of 0.7" in tables
     assert pd.read_csv("out/episodes.csv")["policy"].nunique() == 4
     assert main(["report", "out", "--policies", "age"]) == 2
+
+
+def test_chart_of_ten_policies_has_a_small_legend_and_magnifies_the_leaders():
+    names = ["residual-matching:gain=0.25,p=2,repeats=16", "age:p=1", "age:p=2", "hungarian"]
+    names += ["pointer", "priority", "planner", "round-robin", "random-priority", "oort"]
+    rounds = np.arange(1, 91)
+    curves = [(0.95 - 0.002 * rank**2) * (1 - np.exp(-rounds / 9)) for rank in range(10)]
+    lines = [
+        Line(
+            name, style.get_line_style(i), pd.DataFrame({"x": rounds, "y": y, "low": -y, "high": y})
+        )
+        for i, (name, y) in enumerate(zip(names, curves, strict=True))
+    ]
+    with style.apply_style():
+        figure = LineChart(lines, "round", "accuracy", "Round", "Accuracy").draw_figure()
+        figure.draw_without_rendering()
+    (legend,), (axes, detail) = figure.legends, figure.axes
+    assert [text.get_text() for text in legend.get_texts()] == ["residual-matching", *names[1:]]
+    assert legend.get_window_extent().height < figure.bbox.height / 5
+    assert legend.get_window_extent().width < figure.bbox.width
+    assert len({line.style["color"] for line in lines}) == 10
+    assert axes.get_ylim()[0] > -0.06
+    low, high = detail.get_ylim()
+    assert [low < y[-1] < high for y in curves] == [True] * 5 + [False] * 5

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from wfl_experiments import statistics
 from wfl_experiments.paper.claims import Claim, evaluate_lead_claim
 from wfl_experiments.paper.study import LABELS, Study
-from wfl_experiments.reporting.charts import shorten_label
+from wfl_experiments.reporting.legends import shorten_label
 from wfl_experiments.reporting.style import COLUMN_WIDTH
 from wfl_gym.episodes import Episodes
 from wfl_gym.utils.arrays import Array, FloatArray, IntArray

@@ -7,7 +7,8 @@ from matplotlib.figure import Figure
 from wfl_experiments import statistics
 from wfl_experiments.paper.claims import Claim, evaluate_range_claim
 from wfl_experiments.paper.study import LABELS, Study, build_sweep_line
-from wfl_experiments.reporting.charts import LineChart, shorten_label
+from wfl_experiments.reporting.charts import LineChart
+from wfl_experiments.reporting.legends import shorten_label
 from wfl_experiments.reporting.style import COLUMN_WIDTH
 
 SEED_MULTIPLIER = 30

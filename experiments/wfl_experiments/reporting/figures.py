@@ -12,7 +12,8 @@ from wfl_experiments.analysis.frames import compute_cost_curve
 from wfl_experiments.analysis.point_results import PointResults
 from wfl_experiments.policies.base import ALL_USERS
 from wfl_experiments.reporting import style
-from wfl_experiments.reporting.charts import Line, LineChart, shorten_label
+from wfl_experiments.reporting.charts import Line, LineChart
+from wfl_experiments.reporting.legends import shorten_label
 from wfl_experiments.reporting.selection import PolicySelection
 
 AXIS_LABELS = {

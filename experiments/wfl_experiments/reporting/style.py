@@ -20,9 +20,12 @@ _RC_PARAMS: dict[Any, Any] = {
     "font.size": 8,
     "grid.color": "0.9",
     "grid.linewidth": 0.4,
-    "legend.columnspacing": 1.0,
+    "legend.borderaxespad": 0,
+    "legend.borderpad": 0.1,
+    "legend.columnspacing": 0.6,
     "legend.frameon": False,
-    "legend.handlelength": 3.0,
+    "legend.handlelength": 2.2,
+    "legend.handletextpad": 0.4,
     "legend.labelspacing": 0.25,
     "lines.linewidth": 1.0,
     "lines.markeredgewidth": 0.8,
@@ -43,6 +46,9 @@ _COLORS = (
     "#7B3294",
     "#8C564B",
     "#707070",
+    "#999933",
+    "#332288",
+    "#882255",
 )
 _MARKERS = "os^vDP<>X*h"
 _DASHES = ("-", "--", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (7, 2)))
