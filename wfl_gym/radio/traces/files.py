@@ -7,6 +7,7 @@ import numpy as np
 from wfl_gym.radio.traces.measurements import (
     AXES,
     MEASUREMENTS,
+    SAMPLING_HINT,
     format_index,
     get_axis_sizes,
     select_measurements,
@@ -57,8 +58,10 @@ def _read_npz(path: Path, scenario: Scenario) -> dict[str, FloatArray]:
         expected_shape = tuple(sizes[axis] for axis in axes)
         lacks_blocks = axes[-1] == "block" and array.ndim == len(axes) - 1
         if array.ndim == 0 or array.shape[1:] != expected_shape[1 : len(axes) - lacks_blocks]:
+            has_more_users = "user" in axes and array.ndim > 1 and array.shape[1] > sizes["user"]
             raise ValueError(
                 f"{path}: {name} has shape {array.shape}, not {' × '.join(axes)} = {expected_shape}"
+                + SAMPLING_HINT * has_more_users
             )
         if len(array) < scenario.rounds:
             raise ValueError(

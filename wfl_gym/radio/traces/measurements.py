@@ -36,6 +36,7 @@ MEASUREMENTS = {
     ),
     "available": Measurement("available", 0, 1, lambda flags: flags),
 }
+SAMPLING_HINT = " (trace_sampling=True draws each episode's users from a larger trace)"
 # The axes of each quantity. A trace without the block axis applies to all blocks.
 AXES = {
     "gain": ("round", "user", "block"),

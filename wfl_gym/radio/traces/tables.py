@@ -8,6 +8,7 @@ import numpy as np
 from wfl_gym.radio.traces.measurements import (
     AXES,
     MEASUREMENTS,
+    SAMPLING_HINT,
     format_index,
     get_axis_sizes,
     select_measurements,
@@ -45,7 +46,7 @@ def read_trace_table(path: Path, scenario: Scenario) -> dict[str, FloatArray]:
             row_index = int(is_unknown.argmax())
             raise ValueError(
                 f"{locate_row(table, row_index)}: unknown {axis} {indices[axis][row_index]}; "
-                f"{axis}s are 0 to {sizes[axis] - 1}"
+                f"{axis}s are 0 to {sizes[axis] - 1}" + SAMPLING_HINT * (axis == "user")
             )
     return {name: _pivot_column(path, table, name, indices, sizes) for name in names}
 
