@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import pytest
@@ -6,6 +7,10 @@ import pytest
 # The tests run in two processes already; more threads would only compete.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 pytest.register_assert_rewrite("support")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection traverses the objects of all the imported libraries
 
 
 @pytest.fixture

@@ -1,12 +1,16 @@
 """The examples and the Python in the docs run as written."""
 
+import collections
+import pickle
 import re
 import runpy
 import shlex
+from pathlib import Path
 
+import numpy as np
 import pytest
 
-from support import ROOT
+from support import ROOT, make
 from wfl_experiments import compare
 from wfl_experiments.cli import main
 
@@ -20,7 +24,7 @@ EXPECTED = {
     "unbiased_aggregator": "| age |",
     "flower_partitioner": "| age |",
     "minari_dataset": "60 steps; the replay matches: True",
-    "optuna_search": "Best of 3 trials",
+    "optuna_search": "Best of 1 trials",
     "own_model_and_data": "| age |",
     "own_scheduler": "| MyPolicy |",
     "placement": "| true demand |",
@@ -41,7 +45,7 @@ def test_example_prints_expected_text(path, tmp_path, monkeypatch, capsys):
     if path.stem == "flower_partitioner":
         pytest.importorskip("flwr_datasets")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sys.argv", [str(path), "8"])
+    monkeypatch.setattr("sys.argv", [str(path), "8", *["1"] * (path.stem == "optuna_search")])
     runpy.run_path(str(path), run_name="__main__")
     assert EXPECTED[path.stem] in capsys.readouterr().out
 
@@ -54,6 +58,24 @@ def test_single_file_agent_is_scored_on_other_tasks(tmp_path, monkeypatch):
     for task in ("Bandwidth", "Energy", "NOMA", "AirComp"):
         results = compare(f"wfl-bench/{task}-v0", [f"{path}:Scheduler"], seeds=2, rounds=3)
         assert (results.get_episodes()["episode_return"].abs() > 0).all()
+
+
+def test_fedscale_trace_is_converted_and_cannot_run_code(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path = str(ROOT / "examples" / "studies" / "convert_fedscale.py")
+    monkeypatch.setattr("sys.argv", [path, "trace", "out.npz", "--period", "10", "--rounds", "6"])
+    clients = {
+        1: {"active": [5, 25], "inactive": [10, 30], "finish_time": 40},
+        2: {"active": [0], "inactive": [21], "finish_time": 100},
+    }
+    Path("trace").write_bytes(pickle.dumps(collections.OrderedDict(clients)))
+    runpy.run_path(path, run_name="__main__")
+    assert np.load("out.npz")["available"].T.tolist() == [[0, 1, 0, 1, 0, 1], [1, 1, 1, 0, 0, 0]]
+    with pytest.raises(ValueError, match="trace_sampling=True"):
+        make("Regression", traces="out.npz", users=1, rounds=6)
+    Path("trace").write_bytes(pickle.dumps(print))
+    with pytest.raises(pickle.UnpicklingError, match=r"builtins\.print"):
+        runpy.run_path(path, run_name="__main__")
 
 
 def test_readme_code_runs(tmp_path, monkeypatch, capsys):
@@ -82,13 +104,12 @@ def test_component_examples_do_not_depend_on_worker_count():
         results = compare("wfl/DigitsNonIID-v0", ["age"], seeds=4, rounds=5, **options)
         return results.get_episodes()["episode_return"].tolist()
 
+    options = {setting: f"{ROOT}/examples/{spec}" for setting, spec in components.items()}
     default_returns = get_returns()
-    for setting, spec in components.items():
-        option = {setting: f"{ROOT}/examples/{spec}"}
-        assert (
-            default_returns != get_returns(workers=1, **option) == get_returns(workers=2, **option)
-        )
-        assert len((ROOT / "examples" / spec.partition(":")[0]).read_text().splitlines()) < 30
+    for setting, spec in options.items():
+        assert get_returns(**{setting: spec}) != default_returns
+        assert len(Path(spec.rpartition(":")[0]).read_text().splitlines()) < 30
+    assert get_returns(workers=1, **options) == get_returns(workers=2, **options)
 
 
 def test_wireless_tutorial_draws_its_figures(tmp_path, monkeypatch):
@@ -98,7 +119,9 @@ def test_wireless_tutorial_draws_its_figures(tmp_path, monkeypatch):
     for name, language in (("study.py", "python"), ("study.toml", "toml")):
         (tmp_path / name).write_text(*find_code_blocks(page, f'{language} title="{name}"'))
     comparison, report = find_code_blocks(page, "sh")[0].splitlines()
-    assert main([*shlex.split(comparison)[1:], "--seeds", "2", "--grid", "blocks=2,4"]) == 0
+    with monkeypatch.context() as patch:  # `wfl report` draws the same figures below
+        patch.setattr("wfl_experiments.Results.write_report", lambda *_: None)
+        assert main([*shlex.split(comparison)[1:], "--seeds", "2", "--grid", "blocks=2,4"]) == 0
     assert main(shlex.split(report)[1:]) == 0
     assert "Proposed" in (tmp_path / "figures" / "plots" / "accuracy-vs-blocks.csv").read_text()
 

@@ -182,11 +182,11 @@ def test_updates_match_per_user_autograd(path, training, has_correction, device)
     )
 
 
-def test_builtin_kernels_are_correct_without_avx512(tmp_path):
+def test_builtin_kernels_are_correct_without_avx512(cache):
     variables = {
         "NUMBA_CPU_NAME": "generic",
         "NUMBA_CPU_FEATURES": "",
-        "NUMBA_CACHE_DIR": str(tmp_path),
+        "NUMBA_CACHE_DIR": str(cache.mkdir("generic-cpu-kernels")),
     }
     code = "from support import *; print(collect_episode(make('Digits', rounds=5))[-1][2]['loss'])"
     output = subprocess.check_output(

@@ -8,6 +8,7 @@ import wfl_gym
 from support import assert_same, collect_episode, make, make_vec
 from wfl_gym.radio.channels.path_loss import UrbanMacro, UrbanMicro
 from wfl_gym.radio.layout import get_station_positions
+from wfl_gym.radio.links.transmissions import Transmissions
 
 ENV_COUNT, ROUND_COUNT = 1000, 40
 TOLERANCE = 0.008  # over three standard errors of a frequency
@@ -83,7 +84,10 @@ class CrossGains(wfl_gym.PathLoss):
         return np.broadcast_to(np.array([20, 1, 0.5, 2])[:, None], distance.shape) / 20
 
 
-def test_other_cells_interference_matches_closed_form():
+def test_other_cells_interference_matches_closed_form(monkeypatch):
+    # A user's component enables the quadrature of predicted error rates, which decides no packet.
+    predict = Transmissions.predict_error_rates
+    monkeypatch.setattr(Transmissions, "predict_error_rates", lambda sent, *_: predict(sent, False))
     upload_time = 32 / (1e6 * np.log2(1 + 1.5))  # a threshold of 1.5
     settings = get_unit_cell(20, 20, 20, 20, cells=4, path_loss=CrossGains)
     settings |= {"error_model": "outage", "upload_time": upload_time}
