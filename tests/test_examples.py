@@ -29,6 +29,7 @@ EXPECTED = {
     "own_scheduler": "| MyPolicy |",
     "placement": "| true demand |",
     "plain_training_loop": "update 4: mean return",
+    "private_updates": "| age |",
     "resnet_cifar": "has 11,181,642 parameters",
     "train_and_evaluate": "| my agent |",
 }

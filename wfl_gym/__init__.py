@@ -19,8 +19,10 @@ if TYPE_CHECKING:
     from wfl_gym.learning import theory
     from wfl_gym.learning.aggregation import Aggregator
     from wfl_gym.learning.compression import Compressor
+    from wfl_gym.learning.corruption import Corruption
+    from wfl_gym.learning.personalization import Personalization, TrainingUsers
     from wfl_gym.learning.server_optimizers import ServerOptimizer
-    from wfl_gym.learning.updates import ClientUpdates
+    from wfl_gym.learning.updates import ClientUpdates, UserModels
     from wfl_gym.matching import match
     from wfl_gym.radio.channels.base import Channel, ChannelEffect
     from wfl_gym.radio.channels.path_loss import PathLoss
@@ -44,11 +46,13 @@ __all__ = [
     "Component",
     "Compressor",
     "Control",
+    "Corruption",
     "ExtraObservation",
     "LinkQuery",
     "LinkRequest",
     "MultipleAccess",
     "PathLoss",
+    "Personalization",
     "Placement",
     "Retransmission",
     "RewardFunction",
@@ -57,8 +61,10 @@ __all__ = [
     "ServerOptimizer",
     "State",
     "Timing",
+    "TrainingUsers",
     "Transition",
     "UplinkResult",
+    "UserModels",
     "link_at_power",
     "links_at_share",
     "make_scenario",
@@ -77,15 +83,19 @@ _LAZY_MODULES = {
     "ClientUpdates": "learning.updates",
     "Component": "components.base",
     "Compressor": "learning.compression",
+    "Corruption": "learning.corruption",
     "ExtraObservation": "extra_observations",
     "LinkQuery": "radio.links.query",
     "LinkRequest": "radio.links.request",
     "MultipleAccess": "radio.multiple_access",
     "PathLoss": "radio.channels.path_loss",
+    "Personalization": "learning.personalization",
     "Retransmission": "radio.retransmission",
     "RewardFunction": "rewards",
     "ServerOptimizer": "learning.server_optimizers",
     "Timing": "timing",
+    "TrainingUsers": "learning.personalization",
+    "UserModels": "learning.updates",
     "link_at_power": "radio.power",
     "links_at_share": "radio.power",
     "match": "matching",

@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from wfl_gym.envs.base import SimulatorAdapter
 from wfl_gym.metrics import (
     NO_TARGET,
+    TEST_KEYS,
     Budget,
     Columns,
     Target,
@@ -18,6 +19,7 @@ from wfl_gym.metrics import (
     compute_jain_index,
     compute_metrics,
     get_budget,
+    summarize_user_accuracy,
 )
 from wfl_gym.utils.arrays import BoolArray, FloatArray, IntArray
 from wfl_gym.utils.limits import check_size
@@ -49,7 +51,8 @@ class Episodes:
     feasible_fraction: FloatArray
     """(B,) The fraction of users with a feasible link, averaged over the rounds played."""
     test: dict[str, FloatArray]
-    """`test_loss` and, for classes, `accuracy`: each (B, len(test_rounds))."""
+    """`test_loss`; for classes, `accuracy`; and with personalization, `user_accuracy` and
+    `worst_user_accuracy`. Each is (B, len(test_rounds))."""
     test_rounds: IntArray
     """The rounds, counted from 1, after which the test set was evaluated."""
     decision_seconds: float
@@ -152,7 +155,7 @@ def play(
     track_accuracy &= bool(adapters[0].simulator.population.class_count)
     accuracy = np.zeros_like(loss)
     if track_accuracy:
-        accuracy[0] = _evaluate_test_set(adapters, {}, np.ones(num_envs, bool))["accuracy"]
+        accuracy[0] = _evaluate_accuracy(adapters, {}, np.ones(num_envs, bool))
     lengths, diverged = np.full(num_envs, horizon), np.zeros(num_envs, bool)
     is_running, decision_times = np.ones(num_envs, bool), []
     is_static = not (adapters[0].simulator.radio.is_dynamic or scenario.is_asynchronous)
@@ -174,8 +177,7 @@ def play(
         is_ending = is_done & is_running
         is_tested = is_running if index + 1 in tested_rounds else is_ending
         if track_accuracy and (is_untested := is_running & ~is_tested).any():
-            untested = _evaluate_test_set(adapters, infos, is_untested)
-            accuracy[index + 1, is_untested] = untested["accuracy"]
+            accuracy[index + 1, is_untested] = _evaluate_accuracy(adapters, infos, is_untested)
         if is_tested.any():
             first_column = np.searchsorted(test_rounds, index + 1)
             for key, values in _evaluate_test_set(adapters, infos, is_tested).items():
@@ -218,14 +220,31 @@ def _forward_selection_probabilities(policy: Any, adapters: list[SimulatorAdapte
             adapter.set_selection_probabilities(part)
 
 
+def _evaluate_accuracy(
+    adapters: list[SimulatorAdapter], infos: dict[str, Any], mask: BoolArray
+) -> FloatArray:
+    trainers = [adapter.simulator.engine for adapter in adapters]
+    return _collect_scores(trainers, infos, mask)["accuracy"]
+
+
 def _evaluate_test_set(
     adapters: list[SimulatorAdapter], infos: dict[str, Any], mask: BoolArray
 ) -> dict[str, FloatArray]:
+    scores = _collect_scores([adapter.simulator for adapter in adapters], infos, mask)
+    if "user_accuracy" in scores:
+        scores |= summarize_user_accuracy(scores["user_accuracy"])
+    return scores
+
+
+def _collect_scores(
+    evaluators: list[Any], infos: dict[str, Any], mask: BoolArray
+) -> dict[str, FloatArray]:
+    """The test scores of the envs in `mask`: those in `infos`, or else from `evaluators`."""
     if infos.get("_test_loss", ~mask)[mask].all():
-        return {key: infos[key][mask] for key in ("test_loss", "accuracy") if key in infos}
+        return {key: infos[key][mask] for key in TEST_KEYS if key in infos}
     scores = [
-        adapter.simulator.engine.evaluate_test_set(np.flatnonzero(part))
-        for adapter, part in zip(adapters, np.split(mask, len(adapters)), strict=True)
+        evaluator.evaluate_test_set(np.flatnonzero(part))
+        for evaluator, part in zip(evaluators, np.split(mask, len(evaluators)), strict=True)
         if part.any()
     ]
     return {key: np.concatenate([each[key] for each in scores]) for key in scores[0]}

@@ -90,7 +90,21 @@ class LabelCounts(ExtraObservation):
         labels = population.train.targets[population.sample_indices[self.episode.env_indices], 0]
         bins = np.arange(counts.size).repeat(counts.ravel()) * observed.shape[2]
         histogram = np.bincount(bins + labels.ravel().astype(np.int64), minlength=observed.size)
-        return histogram.reshape(observed.shape) / counts.mean()
+        histogram = histogram.reshape(observed.shape)
+        is_flipped = state.model.is_corrupted & trainer.flips_labels
+        histogram[is_flipped] = histogram[is_flipped, ::-1]
+        return histogram / counts.mean()
+
+
+class Association(ExtraObservation):
+    """1 for the station whose model the user holds."""
+
+    def get_space(self) -> spaces.Box:
+        return spaces.Box(0, 1, (self.scenario.users, self.scenario.cells))
+
+    def compute_observation(self, state: State, trainer: Trainer) -> Array:
+        stations = state.components["aggregator"]["stations"]
+        return stations[:, :, None] == np.arange(self.scenario.cells)
 
 
 class Busy(ExtraObservation):
@@ -187,6 +201,7 @@ class Settings(ExtraObservation):
 IMPLIED_OBSERVATIONS: dict[str, type[ExtraObservation]] = {
     cls().key: cls
     for cls in (
+        Association,
         Busy,
         Staleness,
         BlockWait,

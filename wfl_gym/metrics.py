@@ -11,8 +11,9 @@ from wfl_gym.utils.arrays import Array, BoolArray, FloatArray, IntArray
 
 Columns = dict[str, Array]  # arrays with a row for each seed
 
-TEST_KEYS = ("test_loss", "accuracy")
-ACCURACY_METRICS = ("mean_accuracy", "accuracy")
+USER_METRICS = ("user_accuracy", "worst_user_accuracy")  # of the personal models
+TEST_KEYS = ("test_loss", "accuracy", *USER_METRICS)
+ACCURACY_METRICS = ("mean_accuracy", "accuracy", *USER_METRICS)
 TARGET_METRICS = ("rounds_to_target", "seconds_to_target", "joules_to_target")
 MAXIMIZED_METRICS = (*ACCURACY_METRICS, "fairness", "episode_return", "packets_received")
 _UNREACHED_COST = 1e15  # above any rounds, seconds or joules
@@ -78,6 +79,12 @@ def compute_jain_index(counts: Array) -> FloatArray:
     """(Σx)² / (U·Σx²) along the last axis: 1 if all are equal, 1/U if one is nonzero, 0 if none."""
     counts = counts.astype(float)
     return counts.sum(axis=-1) ** 2 / np.maximum(counts.shape[-1] * (counts**2).sum(axis=-1), 1)
+
+
+def summarize_user_accuracy(accuracy: FloatArray) -> Columns:
+    """The `USER_METRICS` of `accuracy` (B, U): the mean of all users, and of the worst ⌈U/10⌉."""
+    worst = np.sort(accuracy, axis=1)[:, : -(-accuracy.shape[1] // 10)]
+    return dict(zip(USER_METRICS, (accuracy.mean(axis=1), worst.mean(axis=1)), strict=True))
 
 
 def get_test_rounds(columns: Columns) -> IntArray:

@@ -89,6 +89,13 @@ SCENARIOS: dict[str, tuple[str, dict[str, Any]]] = {
         "DigitsNonIID in seven cells, whose users interfere with each other",
         _DIGITS_SKEW | {"cells": 7, "users": 28, "blocks": 1, "interference": 1e-8},
     ),
+    "DigitsHierarchical-v0": (
+        "Three cells with their own labels and models, which a cloud averages every five rounds",
+        _DIGITS
+        | {"cells": 3, "users": 30, "blocks": 2, "interference": 1e-8, "reports": "polled"}
+        | {"shards": 2, "shard_groups": 3}
+        | {"edge_rounds": 5, "backhaul_delay": 1.0, "backhaul_energy": 0.005},
+    ),
     "DigitsAirComp-v0": (
         "DigitsNonIID with analog aggregation, where the farthest sender sets the noise",
         _DIGITS_SKEW
@@ -121,7 +128,8 @@ BENCHMARK_IDS = tuple(f"wfl-bench/{name}-v0" for name in TASKS)
 _CONFLICTS = {
     "samples": ("total_samples",),
     "shards": ("dirichlet",),
-    "split": ("total_samples", "dirichlet"),
+    "dirichlet": ("shards", "shard_groups"),
+    "split": ("total_samples", "dirichlet", "shards", "shard_groups"),
 }
 
 

@@ -83,7 +83,7 @@ class Transition(NamedTuple):
     loss: FloatArray
     """(B,) F after the round, at most the loss cap."""
     energy: FloatArray
-    """(B,) The energy that all users spent (J)."""
+    """(B,) The energy that all users spent, with that of any backhaul or distillation (J)."""
     delay: FloatArray
     """(B,) The round's duration (s)."""
     diverged: BoolArray
@@ -94,6 +94,11 @@ class Transition(NamedTuple):
     """(B,) The reward function's result, if a penalty is set."""
     reward: FloatArray
     """(B,) `learning_reward` less the energy and delay penalties."""
+    previous_personal_loss: FloatArray | None = None
+    """(B, U) `personal_loss` before the round."""
+    personal_loss: FloatArray | None = None
+    """(B, U) With `personalization`, each personal model's mean loss on its user's samples, at most
+    the loss cap. It is None if the env has only built-in components, and none reads it."""
 
 
 class EpisodeState(NamedTuple):
@@ -171,10 +176,13 @@ class ModelState(NamedTuple):
     """(B, U) K_i."""
     step_counts: IntArray
     """(B, U) τ_i, the local steps of this round."""
+    is_corrupted: BoolArray
+    """(B, U) The users that `corrupted_fraction` picked."""
     loss: FloatArray
     """(B,) F."""
     user_loss: FloatArray
-    """(B, U) Each user's mean loss, if there are reports."""
+    """(B, U) Each user's mean loss, at the model and on the labels that it holds, if there are
+    reports."""
     residual: FloatArray
     """(B, U, outputs) Each user's mean of prediction − target, if there are reports."""
     trainer_arrays: dict[str, DeviceArray]

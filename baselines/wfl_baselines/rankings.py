@@ -35,6 +35,7 @@ _DEPENDENT_SETTINGS = {
     "shadowing_db": "shadowing_correlation",
     "load_db": "load_correlation",
     "offline_share": "offline_rounds",
+    "corrupted_fraction": "corruption",
 }
 _FADING_SETTINGS = {"rician": "rician_k_db", "nakagami": "nakagami_shape"}
 

@@ -20,6 +20,7 @@ from wfl_baselines.rules import (
     staleness,
     update_norm,
 )
+from wfl_baselines.rules.hierarchy import EdgeMatching
 from wfl_baselines.rules.interference import LayeredMatching
 from wfl_gym.scenario.resolved import ResolvedScenario
 
@@ -54,6 +55,7 @@ POLICIES: dict[str, type[Rule]] = {
     "staleness-aware": staleness.StalenessAware,
     "cell-interior": over_the_air.CellInterior,
     "layered-matching": LayeredMatching,
+    "edge-matching": EdgeMatching,
     "label-balance": labels.LabelBalance,
     "value-per-second": budgets.ValuePerSecond,
     "value-per-joule": budgets.ValuePerJoule,

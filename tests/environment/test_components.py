@@ -143,6 +143,8 @@ def test_users_subclass_of_each_builtin_component_equals_it(setting, name):
         settings["multiple_access"] = "fdma"
     if setting == "path_loss":
         settings |= {"interference": 0, "downlink_interference": 0, "speed": 3}
+    if setting == "corruption":
+        settings["corrupted_fraction"] = 0.5
     subclass = type("Subclass", (COMPONENT_SETTINGS[setting][1][name],), {})
     expected, actual = (
         make("DigitsNonIID", **settings, **{setting: value}) for value in (name, subclass)

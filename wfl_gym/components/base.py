@@ -33,6 +33,8 @@ class ModelInfo(NamedTuple):
     output_size: int = 0
     class_count: int = 0
     backend: Backend = Backend()
+    has_mutable_buffers: bool = False  # whether training changes a tensor besides the parameters
+    unused_sample_count: int = 0  # the training samples that no user holds
 
 
 class ComponentState:
@@ -160,6 +162,15 @@ class Component:
 
     def check_scenario(self) -> None:
         """Raise a `ValueError` if the component cannot work with `self.scenario`."""
+
+    def check_constant_buffers(self, setting: str) -> None:
+        """Raise a `ValueError` if several models of an env would have to share a buffer."""
+        if self.model_info.has_mutable_buffers:
+            raise ValueError(
+                f"{setting} keeps several models, which share their buffers, and training changes "
+                "a buffer of this model: replace batch norm by group norm, or give it "
+                "track_running_stats=False"
+            )
 
     def validate_result(self, result: Any, *arguments: Any) -> Any:
         """The result of a user's `method_name` for `arguments`, checked and converted."""

@@ -11,12 +11,17 @@ from wfl_gym.components.base import Component, ModelInfo
 from wfl_gym.components.binding import Binder
 from wfl_gym.components.control import Control
 from wfl_gym.components.specs import create_component
+from wfl_gym.core.clock import has_server_cost
 from wfl_gym.core.recorder import allocate_transition
+from wfl_gym.hierarchy import EdgeAveraging
 from wfl_gym.learning.aggregation import AGGREGATORS, Aggregator
 from wfl_gym.learning.compression import COMPRESSORS, Compressor
+from wfl_gym.learning.corruption import CORRUPTIONS, Corruption
 from wfl_gym.learning.datasets.loading import load_dataset
 from wfl_gym.learning.partitions.population import Population
 from wfl_gym.learning.partitions.splits import sample_counts
+from wfl_gym.learning.personal_models import PersonalModels
+from wfl_gym.learning.personalization import PERSONALIZATIONS, Personalization
 from wfl_gym.learning.server_optimizers import SERVER_OPTIMIZERS, ServerOptimizer
 from wfl_gym.learning.trainers.base import count_samples_processed
 from wfl_gym.learning.trainers.factory import create_trainer
@@ -40,7 +45,7 @@ from wfl_gym.radio.multiple_access.allocators import BANDWIDTH_ALLOCATORS, Bandw
 from wfl_gym.radio.radio import allocate_radio_state
 from wfl_gym.radio.retransmission import RETRANSMISSIONS, Retransmission
 from wfl_gym.radio.traces.files import read_traces
-from wfl_gym.rewards import REWARDS, RewardFunction
+from wfl_gym.rewards import REWARDS, LossReward, RewardFunction
 from wfl_gym.scenario import BITS_PER_PARAMETER, Scenario
 from wfl_gym.scenario.randomization import (
     center_scenario,
@@ -63,6 +68,8 @@ COMPONENT_SETTINGS: dict[str, tuple[Any, Any]] = {
     "multiple_access": (MultipleAccess, MULTIPLE_ACCESS_SCHEMES),
     "bandwidth_allocator": (BandwidthAllocator, BANDWIDTH_ALLOCATORS),
     "retransmission": (Retransmission, RETRANSMISSIONS),
+    "personalization": (Personalization, PERSONALIZATIONS),
+    "corruption": (Corruption, CORRUPTIONS),
     "compressor": (Compressor, COMPRESSORS),
     "timing": (Timing, TIMINGS),
     "aggregator": (Aggregator, AGGREGATORS),
@@ -81,6 +88,7 @@ class Blueprint:
     Attributes:
         scenario: The settings, with the sizes that the model and the components resolve.
         binders: The components, by their keys in `State.components`.
+        round_passes: A user's work in a round, as a multiple of its local training.
     """
 
     def __init__(self, settings: Scenario, num_envs: int) -> None:
@@ -98,8 +106,10 @@ class Blueprint:
         check_size("envs × users × outputs", num_envs * settings.users * population.output_size)
         self.trainer = trainer = create_trainer(settings, population)
         model_info = ModelInfo(
-            trainer.parameter_count, population.output_size, population.class_count, trainer.backend
+            *(trainer.parameter_count, population.output_size, population.class_count),
+            *(trainer.backend, trainer.has_mutable_buffers, population.unused_sample_count),
         )
+        trainer.flips_labels = "corruption" in components and components["corruption"].flips_labels
         self.binders: dict[str, Binder[Any]] = {}
         for key, part in components.items():
             is_builtin = _is_builtin(key.partition("[")[0], part)
@@ -114,7 +124,9 @@ class Blueprint:
         )
         self.action_layout = ActionLayout(scenario)
         min_count = np.array(1 if scenario.quantity_skew else population.counts.min())
-        min_samples = int(count_samples_processed(scenario, min_count))
+        method = components.get("personalization")
+        self.round_passes: int = method.count_round_passes() if method else 1
+        min_samples = self.round_passes * int(count_samples_processed(scenario, min_count))
         path_loss = self.binders["path_loss"].configure(scenario)
         validate_link_feasibility(scenario, path_loss, traces, min_samples)
         self.observation_space = make_observation_space(
@@ -129,6 +141,10 @@ class Blueprint:
         self.needs_error_rates = any(
             binder.prototype.reads_error_rates or not binder.is_builtin
             for binder in self.binders.values()
+        )
+        reward = components["reward"]
+        self._needs_personal_losses = method is not None and (
+            not is_builtin or (isinstance(reward, LossReward) and reward.options.personal)
         )
 
     def allocate_state(self) -> State:
@@ -155,7 +171,7 @@ class Blueprint:
             ),
             allocate_radio_state(scenario, num_envs),
             self.trainer.allocate_state(num_envs),
-            allocate_transition(scenario, num_envs),
+            allocate_transition(scenario, num_envs, self._needs_personal_losses),
             observation,
             {key: observation[key].copy() for key in REPORT_KEYS if scenario.reports == "received"},
             components,
@@ -174,6 +190,11 @@ class Blueprint:
         parts["aggregator"].check_compressor(parts.get("compressor"))
         if not scenario.resources.divides_band and scenario.bandwidth_allocator != "equal":
             raise ValueError('bandwidth_allocator needs multiple_access="fdma"')
+        if scenario.is_asynchronous and has_server_cost(scenario, parts["aggregator"]):
+            raise ValueError(
+                "backhaul_delay, backhaul_energy and an aggregator's compute_server_cost need "
+                "synchronous timing: an asynchronous step lasts round_period"
+            )
         downlink_bits = scenario.packet_bits * parts["aggregator"].payload_factor
         ratios = _compute_compression_ratios(scenario, parts.get("compressor"))
         spaces, shared_keys = {}, ["progress"]
@@ -222,6 +243,12 @@ def _create_components(scenario: Scenario, traces: dict[str, FloatArray]) -> dic
         for key, spec in specs.items():
             if spec is not None or Scenario.model_fields[setting].default is not None:
                 components[key] = create_component(setting, spec, base, builtins)
+    if scenario.edge_rounds > 1:
+        components["aggregator"] = EdgeAveraging()
+    if scenario.personalization is not None:
+        components["personal_models"] = PersonalModels()
+    if not scenario.corrupted_fraction or scenario.perfect_uplink:  # `all-users` stays clean
+        del components["corruption"]
     if scenario.compression_control:
         components = {
             "compression_control": CompressionLevel(components["compressor"])
@@ -244,9 +271,9 @@ def _create_components(scenario: Scenario, traces: dict[str, FloatArray]) -> dic
 
 
 def _is_builtin(setting: str, component: Component) -> bool:
-    return (
-        setting not in COMPONENT_SETTINGS
-        or type(component) in COMPONENT_SETTINGS[setting][1].values()
+    return setting not in COMPONENT_SETTINGS or type(component) in (
+        *COMPONENT_SETTINGS[setting][1].values(),
+        EdgeAveraging,
     )
 
 

@@ -12,7 +12,9 @@ from wfl_gym.utils.arrays import BoolArray, FloatArray, IntArray
 from wfl_gym.utils.jit import kernel
 
 
-def allocate_transition(scenario: ResolvedScenario, num_envs: int) -> Transition:
+def allocate_transition(
+    scenario: ResolvedScenario, num_envs: int, has_personal_losses: bool
+) -> Transition:
     users = (num_envs, scenario.users)
     schedule = Schedule(
         block=np.full(users, UNASSIGNED),
@@ -48,6 +50,8 @@ def allocate_transition(scenario: ResolvedScenario, num_envs: int) -> Transition
         terminated=np.ones(num_envs, bool),  # until the first reset
         learning_reward=np.zeros(num_envs),
         reward=np.zeros(num_envs),
+        previous_personal_loss=np.zeros(users) if has_personal_losses else None,
+        personal_loss=np.zeros(users) if has_personal_losses else None,
     )
 
 
@@ -64,7 +68,7 @@ class RoundRecorder:
                 loss_cap,
                 *(to_matrix(np.inf if x is None else x) for x in limits),
             ),
-            *(clock.duration, clock.is_cut, state.model.loss),
+            *(clock.duration, clock.is_cut, clock.server_energy, state.model.loss),
             *(uplink.received, uplink.delay, uplink.energy),
             *(
                 episode.round_index,
@@ -93,6 +97,32 @@ class RoundRecorder:
     def record_initial_loss(self) -> None:
         self.state.transition.loss[:] = np.fmin(self.state.model.loss, self.loss_cap)
 
+    def record_personal_losses(self, losses: FloatArray) -> None:
+        transition: Any = self.state.transition
+        transition.previous_personal_loss[:] = transition.personal_loss
+        transition.personal_loss[:] = losses
+
+    def record_final_training(self, pass_count: int) -> BoolArray:
+        """Add a download and `pass_count` local trainings to the rounds that ended an episode.
+
+        Returns the users (B, U) that train: those that are online and whose battery suffices.
+        """
+        episode, radio, transition = self.state.episode, self.state.radio, self.state.transition
+        has_ended = (transition.terminated & ~transition.diverged)[:, None]
+        if self.scenario.perfect_uplink:
+            return has_ended.repeat(self.scenario.users, axis=1)
+        energy = pass_count * (radio.compute_energy - radio.packet_energy)
+        mask = has_ended & radio.available & (radio.charge - transition.uplink.energy >= energy)
+        energy *= mask
+        delay = np.where(mask, radio.download_delay + pass_count * radio.compute_delay, 0)
+        transition.uplink.energy[:] += energy
+        transition.uplink.delay[:] += delay
+        for total in (transition.energy, episode.energy_spent):
+            total += energy.sum(axis=1)
+        for total in (transition.delay, episode.clock):
+            total += delay.max(axis=1)
+        return mask
+
     def record_round(self) -> int:
         """Returns the number of episodes that ended."""
         return _record_round(*self._arguments)
@@ -106,6 +136,7 @@ def _record_round(
     energy_limit: FloatArray,
     duration: FloatArray,
     is_cut: BoolArray,
+    server_energy: FloatArray,
     new_loss: FloatArray,
     received: BoolArray,
     user_delay: FloatArray,
@@ -124,7 +155,7 @@ def _record_round(
     terminated_count = 0
     for env in range(len(loss)):
         round_index[env] += 1
-        total_energy = longest_delay = 0.0
+        total_energy, longest_delay = server_energy[env], 0.0
         for user in range(received.shape[1]):
             total_energy += user_energy[env, user]
             longest_delay = max(longest_delay, user_delay[env, user])

@@ -30,6 +30,8 @@ class InfoBuilder:
         }
         if scenario.has_clock:
             self._columns["clock"] = state.episode.clock
+        if scenario.corrupted_fraction:
+            self._columns["corrupted"] = state.model.is_corrupted
         self._first_env_getters = [
             (key, column.item if column.ndim == 1 else column[0].copy)
             for key, column in self._columns.items()
@@ -55,7 +57,8 @@ class InfoBuilder:
         if may_have_ended or self._has_extra_keys:
             env_indices, scores = self._evaluate_test_set(masks[0])
             for key, values in scores.items():
-                infos[key], infos[f"_{key}"] = np.zeros(masks.shape[1]), np.zeros_like(masks[0])
+                infos[key] = np.zeros((masks.shape[1], *values.shape[1:]))
+                infos[f"_{key}"] = np.zeros_like(masks[0])
                 infos[key][env_indices], infos[f"_{key}"][env_indices] = values, True
         return infos
 
@@ -71,7 +74,8 @@ class InfoBuilder:
         if may_have_ended or self._has_extra_keys:
             env_indices, scores = self._evaluate_test_set(np.ones(len(infos), bool))
             for key, values in scores.items():
-                for env_index, value in zip(env_indices.tolist(), values.tolist(), strict=True):
+                rows = values.tolist() if values.ndim == 1 else values
+                for env_index, value in zip(env_indices.tolist(), rows, strict=True):
                     infos[env_index][key] = value
         return infos
 
@@ -101,4 +105,4 @@ class InfoBuilder:
         if not simulator.scenario.test_every_round:
             mask = mask & simulator.state.transition.terminated
         env_indices = np.flatnonzero(mask)
-        return env_indices, simulator.engine.evaluate_test_set(env_indices) if mask.any() else {}
+        return env_indices, simulator.evaluate_test_set(env_indices) if mask.any() else {}

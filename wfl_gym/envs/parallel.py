@@ -94,8 +94,8 @@ class WirelessFLParallelEnv(ParallelEnv[str, Any, Any]):
     def _complete_info(self, info: dict[str, Any]) -> dict[str, Any]:
         """Libraries require constant info keys, so the initial test scores are the defaults."""
         if not self._test_scores:
-            scores = self.env.unwrapped.simulator.engine.evaluate_test_set(np.arange(1))
-            self._test_scores = {key: float(values[0]) for key, values in scores.items()}
+            scores = self.env.unwrapped.simulator.evaluate_test_set(np.arange(1))
+            self._test_scores = {k: v.item() if v.ndim == 1 else v[0] for k, v in scores.items()}
         return self._test_scores | info
 
     def _copy_to_agents(self, value: Any) -> dict[str, Any]:

@@ -1,12 +1,20 @@
 """Aggregators, which combine the received updates into one update of the global model."""
 
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
+from pydantic import Field
 
 from wfl_gym.components.base import Component, find_finite_rows, require_finite, validate_array
 from wfl_gym.learning.compression import Compressor, TopK
-from wfl_gym.learning.updates import ClientUpdates, allow_divergence, find_packed_indices
+from wfl_gym.learning.distillation import DistillationOptions, distill_models, draw_proxy_rows
+from wfl_gym.learning.updates import (
+    ClientUpdates,
+    UserModels,
+    allow_divergence,
+    find_packed_indices,
+)
+from wfl_gym.scenario import FORWARD_PASS_FRACTION
 from wfl_gym.state import UplinkResult
 from wfl_gym.utils.arrays import BoolArray, DeviceArray, FloatArray, IntArray
 from wfl_gym.utils.jit import kernel
@@ -30,6 +38,15 @@ class Aggregator(Component):
 
     def compute_gradient_correction(self, user_mask: BoolArray) -> DeviceArray | None:
         """(N, P) A term added to every local gradient, for the N users in `user_mask` (B, U)."""
+        return None
+
+    def get_user_models(self, parameters: DeviceArray) -> UserModels | None:
+        """The models that the users hold, or None if all hold the global `parameters` (B, P)."""
+        return None
+
+    def compute_server_cost(self, received: BoolArray) -> tuple[FloatArray, FloatArray] | None:
+        """(B,) The time (s) and the energy (J) of aggregating the users in `received` (B, U), which
+        follow the uploads of a synchronous round. None means that it is free."""
         return None
 
     def check_scenario(self) -> None:
@@ -222,6 +239,92 @@ class Scaffold(Aggregator):
         )
 
 
+class Median(Aggregator):
+    """Each coordinate's median over the received updates, without weights."""
+
+    needs_individual_updates = True
+
+    def aggregate_updates(self, updates: ClientUpdates, uplink: UplinkResult) -> DeviceArray:
+        counts = updates.mask.sum(axis=1)
+        return self.model_info.backend.average_middle_ranks(
+            updates.compute_packed_deltas(), counts, self._count_trimmed(counts)
+        )
+
+    def _count_trimmed(self, counts: IntArray) -> IntArray:
+        """(B,) The values that are dropped at each end, out of `counts`."""
+        return np.maximum(counts - 1, 0) // 2
+
+
+class TrimmedMean(Median):
+    """Each coordinate's unweighted mean, without the ⌊`fraction`·n⌋ lowest and highest of n."""
+
+    class Options(Settings):
+        fraction: Annotated[UnitInterval, Field(lt=0.5)] = 0.2
+
+    def _count_trimmed(self, counts: IntArray) -> IntArray:
+        return (self.options.fraction * counts).astype(np.int64)
+
+
+class FedDF(Aggregator):
+    """FedAvg, and then distillation of the received models' mean logits on unlabelled samples.
+
+    After Lin et al. (arXiv:2006.07242). With fewer than two models it equals FedAvg.
+    """
+
+    Options = DistillationOptions  # type: ignore[assignment]
+    needs_individual_updates = True
+
+    def check_scenario(self) -> None:
+        super().check_scenario()
+        self.check_constant_buffers('aggregator="feddf"')
+        info, count = self.model_info, self.options.proxy_samples or 1
+        if not info.class_count or self.scenario.is_asynchronous:
+            raise ValueError(
+                'aggregator="feddf" needs a classification dataset and synchronous timing: it '
+                "fits the class probabilities of one round's models"
+            )
+        if info.unused_sample_count < count:
+            raise ValueError(
+                f'aggregator="feddf" needs proxy samples that no user holds (at least {count}), '
+                f"and the training set has {info.unused_sample_count}: lower samples or "
+                "total_samples"
+            )
+
+    def create_state(self) -> dict[str, DeviceArray]:
+        return {"proxy_rows": np.full(self._count_proxy_samples(), -1)}
+
+    def compute_server_cost(self, received: BoolArray) -> tuple[FloatArray, FloatArray] | None:
+        scenario, options, counts = self.scenario, self.options, received.sum(axis=1, keepdims=True)
+        if not np.any(scenario.cycles_per_sample):
+            return None
+        passes = (counts > 1) * (options.epochs + FORWARD_PASS_FRACTION * counts)
+        cycles = scenario.cycles_per_sample * self._count_proxy_samples() * passes
+        energy = scenario.capacitance * options.cpu_hz**2 * cycles
+        return cycles[:, 0] / (options.cores * options.cpu_hz), energy[:, 0]
+
+    @allow_divergence
+    def aggregate_updates(self, updates: ClientUpdates, uplink: UplinkResult) -> DeviceArray:
+        trainer: Any = updates.context
+        rows = self.state.proxy_rows
+        for env_index in np.flatnonzero(rows[:, 0] < 0):
+            rows[env_index] = draw_proxy_rows(trainer, env_index, rows.shape[1])
+        teachers = updates.compute_packed_deltas() + updates.parameters[updates.packed_indices[0]]
+        delta = updates.compute_weighted_sum(
+            compute_fedavg_weights(updates.sample_counts, updates.mask)
+        )
+        envs = np.flatnonzero(updates.mask.sum(axis=1) > 1)
+        if len(envs):
+            indices = self.to_device(envs)
+            students = updates.parameters[indices] + delta[indices]
+            delta[indices] += distill_models(
+                trainer, students, envs, teachers, updates.mask, rows, self.options
+            )
+        return delta
+
+    def _count_proxy_samples(self) -> int:
+        return self.options.proxy_samples or min(self.model_info.unused_sample_count, 512)
+
+
 AGGREGATORS: dict[str, type[Aggregator]] = {
     "fedavg": FedAvg,
     "inverse-probability": InverseProbability,
@@ -229,4 +332,7 @@ AGGREGATORS: dict[str, type[Aggregator]] = {
     "scaffold": Scaffold,
     "mifa": MIFA,
     "fedstale": FedStale,
+    "median": Median,
+    "trimmed-mean": TrimmedMean,
+    "feddf": FedDF,
 }

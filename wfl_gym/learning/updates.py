@@ -3,7 +3,7 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,6 +19,15 @@ allow_divergence = np.errstate(over="ignore", invalid="ignore")
 Superposition = Callable[[DeviceArray, BoolArray, FloatArray], DeviceArray]
 
 
+class UserModels(NamedTuple):
+    """The models that users hold, train from and report on, in place of the global model."""
+
+    parameters: DeviceArray
+    """(B, M, P) Each env's M models."""
+    indices: IntArray
+    """(B, U) The index of each user's model."""
+
+
 class TrainingContext(Protocol):
     """The attributes of a trainer that its updates use."""
 
@@ -31,7 +40,7 @@ class TrainingContext(Protocol):
 
 
 class ClientUpdates(ABC):
-    """The updates Δ_i = (user i's local model) − (the global model) of the users in `mask`.
+    """The updates Δ_i = (user i's local model) − (the model that it held) of the users in `mask`.
 
     `compute_weighted_sum` is the fast method: after one full-batch step it is a single backward
     pass. Other users' updates count as zero, so a lost packet can never be used.
@@ -117,6 +126,22 @@ class StoredUpdates(ClientUpdates):
 
     def compute_packed_deltas(self) -> DeviceArray:
         return self._deltas
+
+
+class ScaledUpdates(ClientUpdates):
+    """Updates times a factor (B, U) for each user, which stay lazy."""
+
+    def __init__(self, updates: ClientUpdates, factors: FloatArray) -> None:
+        super().__init__(updates.context, updates.mask)
+        self._updates, self._factors = updates, factors
+
+    @allow_divergence
+    def compute_packed_deltas(self) -> DeviceArray:
+        factors = self.context.backend.to_device(self._factors[self.mask, None])
+        return self._updates.compute_packed_deltas() * factors
+
+    def _sum_deltas(self, coefficients: FloatArray) -> DeviceArray:
+        return self._updates.compute_weighted_sum(coefficients * self._factors)
 
 
 class LandedUpdates(StoredUpdates):

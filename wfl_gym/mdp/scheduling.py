@@ -1,6 +1,8 @@
 """Converting a decoded action to the round's schedule."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -33,11 +35,11 @@ class Scheduler:
         components: Sequence[Component],
     ) -> None:
         self.layout, self.state, self.radio = layout, state, radio
-        self._controllers = [c for c in components if _is_overridden(c.apply_controls, Component)]
+        self._controllers = [c for c in components if is_overridden(c.apply_controls, Component)]
         scheme = radio.query.multiple_access
-        self._uses_observed_links = not (self._controllers or _is_overridden(scheme.divide_band))
+        self._uses_observed_links = not (self._controllers or is_overridden(scheme.divide_band))
         self._are_links_independent = not (
-            radio.has_dependent_losses or _is_overridden(scheme.adjust_transmissions)
+            radio.has_dependent_losses or is_overridden(scheme.adjust_transmissions)
         )
         self.request = LinkRequest()
         self.workload: Workload | None = None
@@ -130,8 +132,9 @@ class Scheduler:
         return np.where(is_repeated, users, assignment), is_repeated.sum(axis=1)
 
 
-def _is_overridden(method: object, base: type = MultipleAccess) -> bool:
-    function = getattr(method, "__wrapped__", method).__func__  # type: ignore[attr-defined]
+def is_overridden(method: Callable[..., Any], base: type = MultipleAccess) -> bool:
+    function = inspect.unwrap(method)
+    function = getattr(function, "__func__", function)
     return function is not getattr(base, function.__name__, None)
 
 

@@ -13,12 +13,12 @@ from wfl_gym.radio.links.observed import LinkState
 from wfl_gym.radio.links.query import LinkQuery
 from wfl_gym.radio.links.request import LinkRequest
 from wfl_gym.radio.links.transmissions import Transmissions
+from wfl_gym.scenario import FORWARD_PASS_FRACTION
 from wfl_gym.scenario.resolved import ResolvedScenario
 from wfl_gym.state import EpisodeState, RadioState
 from wfl_gym.utils import stream_ids, streams
 from wfl_gym.utils.arrays import BoolArray, FloatArray, IntArray
 
-_FORWARD_PASS_FRACTION = 1 / 3  # of a training step's cycles
 _DEFAULT_REQUEST = LinkRequest()
 
 
@@ -86,7 +86,7 @@ class Radio:
         self._home_positions = self._stations[layout.get_home_stations(scenario)]
         self._interference = np.tile(layout.get_block_interference(scenario), scenario.cells)
 
-    def reset(self, samples_processed: IntArray) -> None:
+    def reset(self, samples_processed: FloatArray) -> None:
         """Draw new cells, whose users train on `samples_processed` (B, U) in each round."""
         scenario, state, keys, model = (
             self.scenario,
@@ -220,7 +220,7 @@ class Radio:
         noise = width * model.compute_noise(self._interference.mean())
         capacity = model.compute_capacity(state.gain * model.max_power / noise, model.downlink_laws)
         upload_time = report_bits * np.log(2) / (width * scenario.uplink_bandwidth * capacity)
-        cycles = _FORWARD_PASS_FRACTION * scenario.cycles_per_sample * self._sample_counts
+        cycles = FORWARD_PASS_FRACTION * scenario.cycles_per_sample * self._sample_counts
         delay = state.download_delay + cycles / state.cpu_hz + upload_time
         energy = scenario.capacitance * state.cpu_hz**2 * cycles + model.max_power * upload_time
         can_report = (energy <= state.energy_budget) & (delay <= scenario.max_delay)

@@ -12,6 +12,8 @@ MetricName = Literal[
     "test_loss",
     "mean_accuracy",
     "accuracy",
+    "user_accuracy",
+    "worst_user_accuracy",
     "energy",
     "seconds",
     "fairness",
@@ -63,7 +65,7 @@ class AgentSettings(Settings):
     """Further keys: `"update_norm"`, `"label_counts"`, or `ExtraObservation`s."""
     reward: Any = "loss_decrease"
     """`"loss_decrease"`, `"weighted_loss_decrease"`, `"negative_loss"`, `"log_ratio"`, or a
-    `RewardFunction`."""
+    `RewardFunction`. With `:personal=true`, a built-in one uses the personal models' losses."""
     energy_penalty: NonNegative = 0.0
     """Reward lost for each joule spent in a round."""
     delay_penalty: NonNegative = 0.0

@@ -6,15 +6,15 @@ import numpy as np
 from pydantic import model_validator
 
 from wfl_gym.utils.arrays import FloatArray
-from wfl_gym.utils.settings import OneOrMore, Positive, Settings
+from wfl_gym.utils.settings import Count, NonNegative, OneOrMore, Positive, Settings, UnitInterval
 
 
 class AlgorithmSettings(Settings):
     """Federated algorithm"""
 
     aggregator: Any = "fedavg"
-    """`"fedavg"`, `"inverse-probability"`, `"fednova"`, `"scaffold"`, `"mifa"`, `"fedstale"`, or
-    an `Aggregator`."""
+    """`"fedavg"`, `"inverse-probability"`, `"fednova"`, `"scaffold"`, `"mifa"`, `"fedstale"`,
+    `"median"`, `"trimmed-mean"`, `"feddf"`, or an `Aggregator`."""
     server_optimizer: Any = "sgd"
     """`"sgd"`, `"momentum"`, `"adam"`, `"yogi"`, `"adagrad"`, or a `ServerOptimizer`."""
     compressor: Any = None
@@ -25,6 +25,19 @@ class AlgorithmSettings(Settings):
     """The `bits` of `qsgd` or the `fraction` of `top-k` at each level, in ascending order."""
     timing: Any = "synchronous"
     """`"synchronous"`, `"asynchronous"`, `"fedbuff"`, `"fedasync"`, or a `Timing`."""
+    edge_rounds: Count = 1
+    """The rounds between the cloud's aggregations. Above 1, each station has its own model."""
+    backhaul_delay: NonNegative = 0.0
+    """The time that the stations' exchange with the cloud adds to its round (s)."""
+    backhaul_energy: NonNegative = 0.0
+    """The energy that each station spends on that exchange (J)."""
+    personalization: Any = None
+    """`"ditto"`, `"pfedme"`, `"fine-tune"`, `"local"`, or a `Personalization`, which gives each
+    user a model and a test set of its own."""
+    corrupted_fraction: UnitInterval = 0.0
+    """The fraction of the users that are unreliable. The seed picks them."""
+    corruption: Any = "label-flip"
+    """What those users do: `"label-flip"`, `"sign-flip"`, or a `Corruption`."""
     time_limit: Positive | None = None
     """The simulated time (s) after which an episode ends, if `rounds` has not ended it."""
     total_energy_limit: Positive | None = None

@@ -65,6 +65,9 @@ class DataSettings(SizeSettings):
     """Label skew: each user's class distribution is Dirichlet with this α for every class."""
     shards: Annotated[Count, Field(le=1000)] | None = None
     """Label skew: each user holds this many shards of the label-sorted samples."""
+    shard_groups: Count | None = None
+    """Label skew between groups of users: user i is in group i mod this number, and a group's
+    `shards` are adjacent. With as many groups as `cells`, each cell has its own labels."""
     quantity_skew: Annotated[Positive, Field(ge=1e-6, le=1e9)] | None = None
     """The users' fractions of the K samples are Dirichlet with this α, drawn at each reset."""
     split: tuple[OneOrMore[Annotated[int, Field(ge=0, lt=2**62)]], ...] | None = None
@@ -93,6 +96,8 @@ class DataSettings(SizeSettings):
                 f"total_samples is {self.total_samples}, too few to give {self.users} users "
                 "one each: raise it, give samples or a larger dataset, or lower users"
             )
+        if self.shard_groups is not None and self.shards is None:
+            raise ValueError("shard_groups needs shards")
         conflicts = [("dirichlet", "shards"), ("groups", "group_column")]
         conflicts += [
             ("split", name) for name in ("dirichlet", "shards", "quantity_skew", "total_samples")

@@ -7,9 +7,10 @@ import numpy as np
 
 from wfl_gym.utils import streams
 from wfl_gym.utils.arrays import Array, BoolArray, DeviceArray, FloatArray, IntArray
-from wfl_gym.utils.jit import kernel
+from wfl_gym.utils.jit import kernel, subroutine
 
 _CPU_CHUNK_SIZE, _GPU_CHUNK_SIZE = 2**16, 2**24  # array entries
+_SORT_BLOCK_SIZE = 256  # columns
 
 
 class Backend(NamedTuple):
@@ -41,7 +42,7 @@ class Backend(NamedTuple):
 
     def sum_segments(self, rows: DeviceArray, row_counts: IntArray) -> DeviceArray:
         """(B, P) The sums of consecutive groups of `rows` (N, P), of sizes `row_counts` (B,)."""
-        is_filled = np.arange(row_counts.max()) < row_counts[:, None]
+        is_filled = np.arange(row_counts.max(initial=0)) < row_counts[:, None]
         # Padding keeps the order of the additions fixed, which a scatter on a GPU would not.
         padded = self.create_zeros(*is_filled.shape, rows.shape[1])
         padded[tuple(self.to_device(np.array(is_filled.nonzero())))] = rows
@@ -62,6 +63,26 @@ class Backend(NamedTuple):
         sums = np.zeros((len(mask), rows.shape[1]), rows.dtype)
         _add_weighted_rows(np.ascontiguousarray(rows), mask, coefficients, sums)
         return sums
+
+    def average_middle_ranks(
+        self, rows: DeviceArray, row_counts: IntArray, cut_counts: IntArray
+    ) -> DeviceArray:
+        """(B, P) For consecutive groups of `rows` (N, P), each column's mean without its
+        `cut_counts` (B,) lowest and highest values. NaN ranks highest. An empty group gives 0."""
+        means = self.create_zeros(len(row_counts), rows.shape[1])
+        if self.torch_device is None:
+            scratch = np.empty((row_counts.max(), _SORT_BLOCK_SIZE), rows.dtype)
+            _average_middle_ranks(
+                np.ascontiguousarray(rows), row_counts, cut_counts, scratch, means
+            )
+            return means
+        ranks, xp = np.arange(row_counts.max()), self.xp
+        padded = self.create_zeros(len(row_counts), len(ranks), rows.shape[1]) + xp.inf
+        indices = self.to_device(np.array((ranks < row_counts[:, None]).nonzero()))
+        padded[tuple(indices)] = xp.where(xp.isnan(rows), xp.inf, rows)
+        is_kept = (ranks >= cut_counts[:, None]) & (ranks < (row_counts - cut_counts)[:, None])
+        kept = xp.where(self.to_device(is_kept[:, :, None]), xp.sort(padded, axis=1), 0.0)
+        return xp.sum(kept, axis=1) / self.to_device(is_kept.sum(axis=1, keepdims=True).clip(1.0))
 
     def draw_uniform(
         self, keys: IntArray, stream_id: int, size: int, rounds: IntArray
@@ -89,6 +110,48 @@ def _add_weighted_rows(
                 for i in range(sums.shape[1]):
                     sums[env, i] += weight * rows[row, i]
                 row += 1
+
+
+@kernel
+def _average_middle_ranks(
+    rows: FloatArray,
+    row_counts: IntArray,
+    cut_counts: IntArray,
+    scratch: FloatArray,
+    means: FloatArray,
+) -> None:
+    first_row = 0
+    for env, count in enumerate(row_counts):
+        for start in range(0, rows.shape[1] * (count > 0), scratch.shape[1]):
+            block = means[env, start : start + scratch.shape[1]]
+            for rank in range(count):
+                source, target = rows[first_row + rank, start:], scratch[rank]
+                for i in range(len(block)):
+                    target[i] = source[i] if source[i] == source[i] else np.inf
+            _sort_columns(scratch, count, len(block))
+            for rank in range(cut_counts[env], count - cut_counts[env]):
+                for i in range(len(block)):
+                    block[i] += scratch[rank, i]
+            for i in range(len(block)):
+                block[i] /= block.dtype.type(count - 2 * cut_counts[env])
+        first_row += count
+
+
+@subroutine
+def _sort_columns(values: FloatArray, row_count: int, column_count: int) -> None:
+    """Batcher's odd-even merge sort, whose fixed comparisons vectorize over the columns."""
+    run_length = 1
+    while run_length < row_count:
+        distance = run_length
+        while distance:
+            for first in range(distance % run_length, row_count - distance, 2 * distance):
+                for row in range(first, min(first + distance, row_count - distance)):
+                    if row // (2 * run_length) == (row + distance) // (2 * run_length):
+                        low, high = values[row], values[row + distance]
+                        for i in range(column_count):
+                            low[i], high[i] = min(low[i], high[i]), max(low[i], high[i])
+            distance //= 2
+        run_length *= 2
 
 
 def to_numpy(array: DeviceArray) -> Array:

@@ -4,6 +4,7 @@ LIMITS = {
     "envs": 65_536,
     "envs × users × links of a user": 20_000_000,
     "envs × users × outputs": 100_000_000,
+    "envs × users × proxy outputs": 1_000_000_000,
     "envs × users × parameters": 1_000_000_000,
     "envs × a component's state": 1_000_000_000,
     "envs × samples": 20_000_000,

@@ -12,6 +12,7 @@ from wfl_experiments.policies.base import ALL_USERS, LOOK_AHEAD, Role
 from wfl_experiments.statistics import Estimate
 from wfl_gym.metrics import (
     TARGET_METRICS,
+    USER_METRICS,
     Budget,
     Columns,
     Target,
@@ -27,6 +28,7 @@ AVERAGED_METRICS = (
     "test_loss",
     "accuracy",
     "mean_accuracy",
+    *USER_METRICS,
     "energy",
     "seconds",
     "fairness",
@@ -35,7 +37,7 @@ AVERAGED_METRICS = (
     "feasible_fraction",
     "packets_received",
 )
-PAIRED_METRICS = ("mean_loss", "final_loss", "accuracy", "mean_accuracy")
+PAIRED_METRICS = ("mean_loss", "final_loss", "accuracy", "mean_accuracy", *USER_METRICS)
 # Release 0.1.0 recorded no roles.
 _DEFAULT_ROLES = {ALL_USERS: "oracle", LOOK_AHEAD: "privileged"}
 

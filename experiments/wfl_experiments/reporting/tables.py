@@ -44,6 +44,8 @@ def build_ranking_table(
             "gap closed": format_estimate(gap_closed, ".0%", with_intervals),
             **format_metric(summary, "final_loss"),
             **format_metric(summary, "accuracy"),
+            **format_metric(summary, "user_accuracy"),
+            **format_metric(summary, "worst_user_accuracy"),
             "energy (J)": format_estimate(means.get("energy"), "#.3g", with_intervals),
             "feasible": format_estimate(means.get("feasible_fraction"), ".0%", False),
             "packets": format_estimate(means.get("packets_received"), ",.0f", False),
@@ -62,6 +64,8 @@ def build_ranking_table(
         " brackets are 95% intervals. Feasible: users with a feasible link. Packets: received in "
         "an episode."
     )
+    if any("user_accuracy" in summary.means for summary in point.ranking):
+        caption += " User accuracy: the personal models' mean, over all users or the worst tenth."
     if point.rank_by != "mean_loss":
         caption += f" Ranked by {_get_column_name(point.rank_by)}."
     if point.budget:
@@ -150,7 +154,11 @@ def format_estimate(estimate: Estimate | None, spec: str, with_interval: bool = 
 
 
 def _get_column_name(metric: str) -> str:
-    names = {"energy": "energy (J)", "packets_received": "packets"}
+    names = {
+        "energy": "energy (J)",
+        "packets_received": "packets",
+        "worst_user_accuracy": "worst tenth",
+    }
     return names.get(metric, metric.replace("_", " "))
 
 

@@ -31,6 +31,7 @@ def build_with_batch_norm():
 
 NAMES = [name.partition("-v")[0] for name in SCENARIOS]
 MNIST_SETTINGS = {"total_samples": 100}  # within `small_mnist`
+SIGN_FLIP = {"corrupted_fraction": 0.3, "corruption": "sign-flip"}
 # name: (id, settings), for every component and setting that computes on the parameters' backend
 COMPONENT_CASES = {
     **{
@@ -56,9 +57,14 @@ COMPONENT_CASES = {
     "server control": ("DigitsNonIID", {"server_optimizer": LearnedStep}),
     "local_steps control": ("DigitsNonIID", SEVERAL_STEPS | {"controls": ["local_steps"]}),
     "test_every_round": ("DigitsNonIID", {"test_every_round": True}),
+    "median": ("DigitsNonIID", {"aggregator": "median", "personalization": "ditto"}),
+    "feddf": ("DigitsNonIID", {"aggregator": "feddf:epochs=1"} | SIGN_FLIP),
+    "pfedme": ("DigitsNonIID", {"personalization": "pfedme:inner_steps=2", "local_steps": 2}),
+    "edge_rounds": ("DigitsHierarchical", {"edge_rounds": 2, "corrupted_fraction": 0.3}),
 }
 # Each downloads more than the losses: norms, a user's result to validate, or test scores.
 EXTRA_SYNCHRONIZATION_COUNTS = {"update_norm": 1, "server control": 2, "test_every_round": 1}
+EXTRA_SYNCHRONIZATION_COUNTS["edge_rounds"] = 1  # whether the cloud's model has changed
 
 
 def run_vector_env(name, num_envs=3, seed=0, round_count=4, **settings):

@@ -13,7 +13,14 @@ from wfl_gym.learning.datasets.readers.user_data import (
 )
 from wfl_gym.scenario.data import SOURCE_SETTINGS, DataSettings
 
-_PARTITION_SETTINGS = ("total_samples", "dirichlet", "shards", "quantity_skew", "split")
+_PARTITION_SETTINGS = (
+    "total_samples",
+    "dirichlet",
+    "shards",
+    "shard_groups",
+    "quantity_skew",
+    "split",
+)
 
 
 def infer_partition_settings(settings: Mapping[str, Any]) -> dict[str, Any]:

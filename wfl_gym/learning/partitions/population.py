@@ -1,5 +1,6 @@
 """The samples that the users of a batch of envs hold."""
 
+import functools
 import math
 from typing import Any
 
@@ -13,7 +14,7 @@ from wfl_gym.learning.partitions import batch_splits, splits
 from wfl_gym.learning.partitions.inference import reject_partition_settings
 from wfl_gym.scenario import LOSS_CAP, Scenario
 from wfl_gym.utils import stream_ids, streams
-from wfl_gym.utils.arrays import IntArray
+from wfl_gym.utils.arrays import FloatArray, IntArray
 from wfl_gym.utils.limits import check_size
 
 
@@ -31,6 +32,7 @@ class Population:
         feature_names: the name of each input, if the dataset is a table.
         target_mean, target_std: a table's regression target is mean + std × the stored value.
         user_ids: each user's id in a natural partition, and otherwise its index.
+        unused_sample_count: the samples of a stored training set that no user holds.
         loss_cap: the loss at which an episode has diverged.
         has_integer_inputs: whether the features are integers, such as tokens, held exactly.
     """
@@ -48,7 +50,7 @@ class Population:
         self.feature_names: tuple[str, ...] = ()
         self.class_count, self.loss_cap, self.has_integer_inputs = 0, LOSS_CAP, False
         self.target_mean, self.target_std = 0.0, 1.0
-        self._has_fixed_partition = False
+        self.unused_sample_count, self._has_fixed_partition = 0, False
         self._relabeled: Dataset | None = None
         if isinstance(source, Dataset):
             self._initialize_stored(source, num_envs)
@@ -71,6 +73,7 @@ class Population:
                 f"the users hold {self.sample_count:,} samples, but {dataset.name} has only "
                 f"{train_size:,} training samples: lower samples or total_samples"
             )
+        self.unused_sample_count = train_size - self.sample_count
         self.sample_indices = np.zeros((num_envs, self.sample_count), np.int64)
         self.test_indices = np.broadcast_to(np.arange(test_size), (num_envs, test_size))
         if fixed_indices is not None:
@@ -116,6 +119,11 @@ class Population:
         source = self._relabeled or self.source
         return source.test if isinstance(source, Dataset) else self._generated
 
+    @functools.cached_property
+    def flipped_targets(self) -> FloatArray:
+        """The training labels with class c replaced by `class_count` − 1 − c."""
+        return self.class_count - 1 - self.train.targets
+
     def expand_classes(self, output_size: int) -> None:
         """Make each integer label its own output index, if a larger output layer has them all.
 
@@ -157,9 +165,10 @@ class Population:
             return batch_splits.draw_dirichlet_indices(keys, dataset, counts, alpha)
         if shard_count is None:
             return batch_splits.draw_iid_indices(keys, dataset, self.sample_count)
+        group_count = self.scenario.shard_groups or 1
         generators = (streams.make_generator(key, stream_ids.SPLIT) for key in keys)
         return [
-            splits.draw_shard_indices(generator, dataset, env_counts, shard_count)
+            splits.draw_shard_indices(generator, dataset, env_counts, shard_count, group_count)
             for generator, env_counts in zip(generators, counts, strict=True)
         ]
 

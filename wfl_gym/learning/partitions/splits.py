@@ -41,12 +41,20 @@ def draw_skewed_counts(
 
 
 def draw_shard_indices(
-    generator: np.random.Generator, dataset: Dataset, counts: IntArray, shard_count: int
+    generator: np.random.Generator,
+    dataset: Dataset,
+    counts: IntArray,
+    shard_count: int,
+    group_count: int,
 ) -> IntArray:
-    """The rows of K samples, ordered by user. Each user has `shard_count` shards of sorted rows."""
+    """The rows of K samples, ordered by user. Each user has `shard_count` shards of sorted rows.
+
+    User i is in group i mod `group_count`, and a group's shards are adjacent.
+    """
     indices = generator.choice(len(dataset.train.features), counts.sum(), replace=False)
     sorted_indices = indices[np.argsort(dataset.class_indices[indices], kind="stable")]
     shard_sizes = ((counts[:, None] + np.arange(shard_count)) // shard_count).ravel()
     order = generator.permutation(len(shard_sizes))
+    order = order[np.argsort(order // shard_count % group_count, kind="stable")]
     users = np.repeat(order // shard_count, shard_sizes[order])
     return sorted_indices[np.argsort(users, kind="stable")]

@@ -4,14 +4,19 @@ import contextlib
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from wfl_gym.learning import theory
 from wfl_gym.learning.partitions.population import Population
-from wfl_gym.learning.updates import ClientUpdates, allow_divergence
+from wfl_gym.learning.updates import (
+    ClientUpdates,
+    UserModels,
+    allow_divergence,
+    find_packed_indices,
+)
 from wfl_gym.scenario import Scenario
 from wfl_gym.state import EpisodeState, ModelState
 from wfl_gym.utils.arrays import BoolArray, DeviceArray, FloatArray, IntArray
@@ -20,6 +25,16 @@ from wfl_gym.utils.limits import check_size
 
 _TEST_CHUNK_SIZE = 2**18  # output values
 _NO_ISOLATION = contextlib.nullcontext()
+
+
+class LocalPlan(NamedTuple):
+    """How N users train. The scenario gives the batch size, the momentum and the weight decay."""
+
+    learning_rates: FloatArray  # (B,)
+    step_counts: IntArray  # (B, U)
+    proximal: float  # the coefficient of the distance from the first model
+    start: DeviceArray | None = None  # (N, P) the first models, if not the global ones
+    fixed_step: int = -1  # if not negative, every step uses the minibatch of this step
 
 
 class Trainer(ABC):
@@ -32,15 +47,19 @@ class Trainer(ABC):
     Attributes:
         parameter_count: P, the number of trainable parameters.
         model_size: The number of all parameters, which sets the default packet size.
+        has_mutable_buffers: Whether training changes a tensor that is not a parameter.
+        flips_labels: Whether the corrupted users hold `population.flipped_targets`.
     """
 
     parameter_count: int
     model_size: int
     backend = Backend()
+    has_mutable_buffers = flips_labels = False
     supports_threads: ClassVar[bool] = False  # whether copies may run at once on disjoint envs
     episode: EpisodeState
     state: ModelState
     compute_gradient_correction: Callable[[BoolArray], DeviceArray | None]  # the aggregator's
+    get_user_models: Callable[[DeviceArray], UserModels | None]  # the aggregator's
 
     def __init__(self, scenario: Scenario, population: Population) -> None:
         self.scenario, self.population = scenario, population
@@ -53,6 +72,7 @@ class Trainer(ABC):
             initial_learning_rate=np.zeros(num_envs),
             sample_counts=np.ones(users, np.int64),
             step_counts=np.ones(users, np.int64),
+            is_corrupted=np.zeros(users, bool),
             loss=np.zeros(num_envs),
             user_loss=np.zeros(users),
             residual=np.zeros((*users, self.population.output_size), np.float32),
@@ -116,23 +136,78 @@ class Trainer(ABC):
                 np.copyto(weights, distance, where=step_counts == step)
         return weights
 
+    def get_default_plan(self) -> LocalPlan:
+        return LocalPlan(self.get_learning_rates(), self.state.step_counts, self.scenario.proximal)
+
+    def gather_held_models(self, user_mask: BoolArray) -> DeviceArray:
+        """(N, P) The model that each of the N users in `user_mask` (B, U) holds."""
+        parameters = self.state.parameters
+        if (held := self.get_user_models(parameters)) is None:
+            return parameters[find_packed_indices(user_mask, self.backend)[0]]
+        return self._gather_models(held, user_mask)
+
     def train_clients(
-        self, user_mask: BoolArray, gradient_correction: DeviceArray | None = None
+        self,
+        user_mask: BoolArray,
+        gradient_correction: DeviceArray | None = None,
+        plan: LocalPlan | None = None,
     ) -> "LazyUpdates":
         """The updates of the users in `user_mask` (B, U). It changes no state.
 
-        `gradient_correction` (N, P) is added to each local gradient of those N users.
+        `gradient_correction` (N, P) is added to each local gradient of those N users. Without a
+        `plan`, they train as the scenario says, from the models that they hold.
         """
         if user_mask.shape != self.state.sample_counts.shape or user_mask.dtype.kind != "b":
             raise ValueError(f"user_mask must be bools of shape {self.state.sample_counts.shape}")
         if gradient_correction is not None:
-            expected_shape = int(user_mask.sum()), self.parameter_count
-            if tuple(gradient_correction.shape) != expected_shape:
-                raise ValueError(
-                    f"the aggregator's gradient correction has shape "
-                    f"{tuple(gradient_correction.shape)}; expected {expected_shape}"
-                )
-        return LazyUpdates(self, user_mask, gradient_correction)
+            self._check_rows("the aggregator's gradient correction", gradient_correction, user_mask)
+        if plan is not None and plan.start is not None:
+            self._check_rows("start", plan.start, user_mask)
+        elif plan is None and (held := self.get_user_models(self.state.parameters)) is not None:
+            plan = self.get_default_plan()._replace(start=self._gather_models(held, user_mask))
+        return LazyUpdates(self, user_mask, gradient_correction, plan)
+
+    def _gather_models(self, held: UserModels, user_mask: BoolArray) -> DeviceArray:
+        self._check_user_models(held)
+        envs = find_packed_indices(user_mask, self.backend)[0]
+        return held.parameters[envs, self.backend.to_device(held.indices[user_mask])]
+
+    def _check_user_models(self, held: UserModels) -> None:
+        shape, indices = tuple(held.parameters.shape), held.indices
+        is_valid = len(shape) == 3 and shape[::2] == tuple(self.state.parameters.shape)
+        is_valid = is_valid and indices.shape == self.state.sample_counts.shape
+        if not (
+            is_valid and indices.dtype == np.int64 and indices.view(np.uint64).max() < shape[1]
+        ):
+            raise ValueError(
+                f"the aggregator's get_user_models gave shapes {shape} and {indices.shape}; "
+                "expected (num_envs, M, parameter_count), and int64 indices (num_envs, users) from "
+                "0 to M − 1"
+            )
+
+    def _check_rows(self, name: str, rows: DeviceArray, user_mask: BoolArray) -> None:
+        expected_shape = int(np.count_nonzero(user_mask)), self.parameter_count
+        if tuple(rows.shape) != expected_shape:
+            raise ValueError(f"{name} has shape {tuple(rows.shape)}; expected {expected_shape}")
+
+    def update_reports(self) -> None:
+        """Correct the reports of users that hold another model, or other labels, than F uses."""
+        state = self.state
+        if (held := self.get_user_models(state.parameters)) is not None:
+            self._check_user_models(held)
+            model_count = held.parameters.shape[1]
+            indices = (held.indices + model_count * np.arange(len(state.loss))[:, None]).ravel()
+            order = indices.argsort(kind="stable")
+            envs, users = np.divmod(order, self.scenario.users)
+            models, indices = held.parameters.reshape(-1, self.parameter_count), indices[order]
+        elif self.flips_labels:
+            envs, users = state.is_corrupted.nonzero()
+            models, indices = state.parameters, envs
+        else:
+            return
+        is_flipped = state.is_corrupted[envs, users] & self.flips_labels
+        results = self.evaluate_users(models, indices, envs, users, is_flipped)
+        state.user_loss[envs, users], state.residual[envs, users] = results
 
     def compute_delta_norms(self, user_mask: BoolArray) -> FloatArray:
         """(N,) ‖Δ_i‖ of the next round, for the N users in `user_mask`. It changes no state."""
@@ -200,6 +275,39 @@ class Trainer(ABC):
         """(N, P) Each Δ_i of `updates`."""
 
     @abstractmethod
+    def evaluate_users(
+        self,
+        models: DeviceArray,
+        model_indices: IntArray,
+        envs: IntArray,
+        users: IntArray,
+        is_flipped: BoolArray,
+    ) -> tuple[FloatArray, FloatArray]:
+        """The mean loss (N,) and residual (N, outputs) of N users at rows of `models` (M, P).
+
+        The other arguments are (N,). It is fastest if equal `model_indices` are adjacent.
+        """
+
+    @abstractmethod
+    def compute_model_outputs(
+        self, models: DeviceArray, envs: IntArray, rows: IntArray, is_test: bool
+    ) -> DeviceArray:
+        """(M, n, outputs) The outputs of `models` (M, P), which belong to `envs` (M,), for their
+        `rows` (M, n) of the test set or of the training set."""
+
+    @abstractmethod
+    def compute_distillation_gradients(
+        self,
+        models: DeviceArray,
+        envs: IntArray,
+        rows: IntArray,
+        probabilities: DeviceArray,
+        temperature: float,
+    ) -> DeviceArray:
+        """(M, P) The gradients of T²·KL(`probabilities` ‖ softmax(outputs/T)), averaged over each
+        model's `rows` (M, n) of the training set. `probabilities` is (M, n, classes)."""
+
+    @abstractmethod
     def weights(self, env_index: int = 0) -> dict[str, FloatArray]:
         """A copy of a global model, named and shaped as in a torch `state_dict`."""
 
@@ -219,9 +327,17 @@ class LazyUpdates(ClientUpdates):
 
     context: Trainer
 
-    def __init__(self, trainer: Trainer, mask: BoolArray, correction: DeviceArray | None) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        mask: BoolArray,
+        correction: DeviceArray | None,
+        plan: LocalPlan | None,
+    ) -> None:
         super().__init__(trainer, mask)
-        self.gradient_correction = correction
+        self.gradient_correction, self.plan = correction, plan
+        # Whether the users train on F's own terms, from the global model
+        self.is_standard = correction is None and plan is None and not trainer.flips_labels
         self.buffer_deltas: list[DeviceArray] | None = None  # their mean, which training sets
         self._packed_deltas: DeviceArray | None = None
 

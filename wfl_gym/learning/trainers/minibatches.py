@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from wfl_gym.learning.trainers.base import Trainer
+from wfl_gym.learning.trainers.base import LocalPlan, Trainer
 from wfl_gym.utils import stream_ids
 from wfl_gym.utils.arrays import IntArray
 from wfl_gym.utils.jit import kernel
@@ -41,7 +41,7 @@ def draw_minibatch(
 
 
 def draw_minibatch_blocks(
-    trainer: Trainer, envs: IntArray, users: IntArray
+    trainer: Trainer, plan: LocalPlan, envs: IntArray, users: IntArray
 ) -> Iterator[tuple[IntArray, IntArray]]:
     """The minibatches of N users' local steps, in blocks of S consecutive steps.
 
@@ -49,9 +49,21 @@ def draw_minibatch_blocks(
         rows: (S, N, batch size) rows of the training set, padded by repetition.
         sizes: (S, N) the minibatches' sizes, which are 0 for a user that has finished.
     """
+    step_counts = plan.step_counts[envs, users]
+    if plan.fixed_step < 0:
+        yield from _draw_blocks(trainer, envs, users, step_counts)
+        return
+    for block in _draw_blocks(trainer, envs, users, np.full(len(users), plan.fixed_step + 1)):
+        rows, sizes = block[0][-1:], block[1][-1:]
+    for step in range(step_counts.max()):
+        yield rows, sizes * (step < step_counts)
+
+
+def _draw_blocks(
+    trainer: Trainer, envs: IntArray, users: IntArray, step_counts: IntArray
+) -> Iterator[tuple[IntArray, IntArray]]:
     scenario, episode, population = trainer.scenario, trainer.episode, trainer.population
     counts = trainer.state.sample_counts[envs, users]
-    step_counts = trainer.state.step_counts[envs, users]
     batch_size = min(trainer.max_batch_size, int(counts.max()))
     env_rows = population.sample_indices[episode.env_indices]
     starts = population.offsets[episode.env_indices[envs], users]

@@ -62,7 +62,7 @@ class Batch(NamedTuple):
 class Scratch(NamedTuple):
     """One thread's working memory."""
 
-    models: FloatArray  # (5, packed weights), with the rows below
+    models: FloatArray  # (6, packed weights), with the rows below
     transposed: FloatArray  # each layer but the first, with a row for each output and zero biases
     deltas: FloatArray  # (BLOCK_SIZE, total width)
     lanes: FloatArray  # (3, padded samples): inputs, errors and sample weights
@@ -71,7 +71,7 @@ class Scratch(NamedTuple):
 
 
 # The first two are zero between uses.
-GRADIENT, DELTA_SUM, LOCAL_MODEL, VELOCITY, CORRECTION = range(5)
+GRADIENT, DELTA_SUM, LOCAL_MODEL, VELOCITY, CORRECTION, GIVEN_MODEL = range(6)
 SAMPLE_WEIGHTS = 2
 
 

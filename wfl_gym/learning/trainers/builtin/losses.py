@@ -1,4 +1,4 @@
-"""The loss functions. Both overwrite the outputs of samples `start` to `stop` with
+"""The loss functions. The first two overwrite the outputs of samples `start` to `stop` with
 prediction − target, and return the sum of those samples' losses."""
 
 import math
@@ -68,3 +68,24 @@ def compute_cross_entropy(
     for sample in range(start, stop):
         errors[uint64(sample), uint64(targets[uint64(rows[sample]), 0])] -= float32(1)
     return loss_sum + math.log(product)
+
+
+@subroutine
+def compute_soft_errors(errors: FloatArray, probabilities: FloatArray, temperature: float) -> None:
+    """Overwrite the first samples' logits z with softmax(z/`temperature`) − `probabilities`."""
+    like, classes = zeros(LANES), probabilities.shape[1]
+    for sample in range(len(probabilities)):
+        maximum, sums = errors[sample, 0], like
+        for output in range(1, classes):
+            maximum = max(maximum, errors[sample, output])
+        for offset in range(0, classes, LANES):
+            logits = keep_first_lanes(
+                load(like, errors, (sample, offset)), classes - offset, maximum
+            )
+            exponentials = exp_nonpositive((logits - maximum) * (1 / temperature))
+            exponentials = keep_first_lanes(exponentials, classes - offset, 0.0)
+            store(exponentials, errors, (sample, offset))
+            sums += exponentials
+        scale = float32(1) / sum_lanes(sums)
+        for output in range(classes):
+            errors[sample, output] = errors[sample, output] * scale - probabilities[sample, output]

@@ -10,6 +10,7 @@ import numpy as np
 from wfl_gym.learning.trainers.builtin.layout import (
     CORRECTION,
     DELTA_SUM,
+    GIVEN_MODEL,
     GRADIENT,
     LOCAL_MODEL,
     SAMPLE_WEIGHTS,
@@ -20,7 +21,11 @@ from wfl_gym.learning.trainers.builtin.layout import (
     convert_layout,
     view_outputs,
 )
-from wfl_gym.learning.trainers.builtin.losses import compute_cross_entropy, compute_squared_error
+from wfl_gym.learning.trainers.builtin.losses import (
+    compute_cross_entropy,
+    compute_soft_errors,
+    compute_squared_error,
+)
 from wfl_gym.learning.trainers.builtin.network import add_gradient, run_forward
 from wfl_gym.learning.trainers.builtin.simd import LANES, load, store, sum_lanes, zeros
 from wfl_gym.learning.trainers.minibatches import draw_minibatch
@@ -42,6 +47,8 @@ class LocalOptions(NamedTuple):
     momentum: float
     weight_decay: float
     proximal_coefficient: float
+    fixed_step: int
+    flips_labels: bool
 
 
 @subroutine
@@ -169,6 +176,97 @@ def compute_outputs(
 
 
 @kernel
+def compute_model_outputs(
+    shape_fields: Fields,
+    scratch_fields: Fields,
+    models: FloatArray,
+    features: FloatArray,
+    rows: IntArray,
+    out: FloatArray,
+) -> None:
+    """`compute_outputs` for each of `models` (M, P), which are not packed."""
+    shape, scratch = Shape(*shape_fields), Scratch(*scratch_fields)
+    weights = scratch.models[GIVEN_MODEL]
+    for i in range(len(models)):
+        convert_layout(shape, models[i], weights, _TRUE)
+        compute_outputs(
+            shape, weights, features, rows[i], scratch.activations, scratch.lanes, out[i]
+        )
+
+
+@kernel
+def evaluate_users(
+    shape_fields: Fields,
+    batch_fields: Fields,
+    scratch_fields: Fields,
+    models: FloatArray,
+    model_indices: IntArray,
+    envs: IntArray,
+    users: IntArray,
+    is_flipped: BoolArray,
+    flipped_targets: FloatArray,
+    loss: FloatArray,
+    residual: FloatArray,
+) -> None:
+    """Add the results of `Trainer.evaluate_users` to the last two arguments.
+
+    `residual` has a further row, as working memory.
+    """
+    shape, batch, scratch = Shape(*shape_fields), Batch(*batch_fields), Scratch(*scratch_fields)
+    weights, errors = scratch.models[GIVEN_MODEL], view_outputs(shape, scratch.activations)
+    chunk_mean = residual[len(users)]
+    for i, user in enumerate(users):
+        if i == 0 or model_indices[i] != model_indices[i - 1]:
+            convert_layout(shape, models[model_indices[i]], weights, _TRUE)
+        index, targets = (
+            batch.env_indices[envs[i]],
+            flipped_targets if is_flipped[i] else batch.targets,
+        )
+        rows = batch.sample_indices[
+            index, batch.offsets[index, user] : batch.offsets[index, user + 1]
+        ]
+        for start in range(0, len(rows), len(errors)):
+            chunk = rows[start : start + len(errors)]
+            run_forward(shape, weights, batch.features, chunk, scratch.activations, scratch.lanes)
+            loss[i] += _compute_loss(shape, errors, targets, chunk, _ZERO, len(chunk)) / len(rows)
+            _average_rows(errors, _ZERO, len(chunk), scratch.lanes, chunk_mean)
+            for output in range(shape.outputs):
+                residual[i, output] += chunk_mean[output] * (len(chunk) / len(rows))
+
+
+@kernel
+def compute_distillation_gradients(
+    shape_fields: Fields,
+    scratch_fields: Fields,
+    models: FloatArray,
+    features: FloatArray,
+    rows: IntArray,
+    probabilities: FloatArray,
+    temperature: float,
+    gradients: FloatArray,
+) -> None:
+    """Fill `gradients` with the result of `Trainer.compute_distillation_gradients`."""
+    shape, scratch = Shape(*shape_fields), Scratch(*scratch_fields)
+    weights, activations = scratch.models[GIVEN_MODEL], scratch.activations
+    errors, chunk_size = (
+        view_outputs(shape, activations),
+        min(len(activations), scratch.indices.shape[1]),
+    )
+    for i in range(len(models)):
+        convert_layout(shape, models[i], weights, _TRUE)
+        for start in range(0, rows.shape[1], chunk_size):
+            chunk = rows[i, start : start + chunk_size]
+            run_forward(shape, weights, features, chunk, activations, scratch.lanes)
+            compute_soft_errors(errors, probabilities[i, start : start + chunk_size], temperature)
+            for sample in range(len(chunk)):
+                scratch.lanes[SAMPLE_WEIGHTS, sample] = temperature / rows.shape[1]
+            selected = scratch.indices[1, : len(chunk)]
+            add_gradient(shape, weights, features, chunk, selected, activations, scratch)
+        convert_layout(shape, gradients[i], scratch.models[GRADIENT], _FALSE)
+        _clear_weights(scratch.models[GRADIENT])
+
+
+@kernel
 def run_full_batch_steps(
     shape_fields: Fields,
     batch_fields: Fields,
@@ -216,13 +314,20 @@ def run_local_training(
     coefficients: FloatArray,
     output: int,
     deltas: FloatArray,
-    options: LocalOptions,
+    option_fields: Fields,
     step_counts: IntArray,
     keys: IntArray,
     round_index: IntArray,
     corrections: FloatArray,
+    starts: FloatArray,
+    is_corrupted: BoolArray,
+    flipped_targets: FloatArray,
 ) -> None:
-    """As `run_full_batch_steps`, for any local training. `corrections` may have no rows."""
+    """As `run_full_batch_steps`, for any local training.
+
+    `corrections` and `starts` have a row for each user in `mask`, or no rows.
+    """
+    options = LocalOptions(*option_fields)
     shape, batch, scratch = Shape(*shape_fields), Batch(*batch_fields), Scratch(*scratch_fields)
     local_model, delta_sum = scratch.models[LOCAL_MODEL], scratch.models[DELTA_SUM]
     like = zeros(LANES)
@@ -233,46 +338,56 @@ def run_local_training(
     )
     _clear_weights(scratch.models[CORRECTION])
     for env, index in enumerate(batch.env_indices):
-        global_model, offsets = batch.weights[env], batch.offsets[index]
+        offsets = batch.offsets[index]
+        first_model = scratch.models[GIVEN_MODEL] if len(starts) else batch.weights[env]
         for user in range(user_count):
             if mask[env, user]:
                 if len(corrections):
                     convert_layout(
                         shape, corrections[trained_count], scratch.models[CORRECTION], _TRUE
                     )
+                if len(starts):
+                    convert_layout(shape, starts[trained_count], first_model, _TRUE)
                 trained_count += 1
+                is_flipped = options.flips_labels and is_corrupted[env, user]
+                targets = flipped_targets if is_flipped else batch.targets
                 order = scratch.indices[0, : offsets[user + 1] - offsets[user]]
                 for sample in range(len(order)):
                     order[sample] = batch.sample_indices[index, offsets[user] + sample]
-                for i in range(0, len(global_model), LANES):
-                    store(load(like, global_model, i), local_model, i)
+                for i in range(0, len(first_model), LANES):
+                    store(load(like, first_model, i), local_model, i)
                 if not is_plain_sgd:
                     _clear_weights(scratch.models[VELOCITY])
-                for step in range(step_counts[env, user]):
-                    start, stop = draw_minibatch(
-                        order,
-                        options.batch_size,
-                        options.by_epoch,
-                        keys[env],
-                        round_index[env],
-                        user,
-                        step,
-                    )
+                # A fixed minibatch needs the draws of all earlier steps.
+                skipped_count, start, stop = max(options.fixed_step, 0), _ZERO, _ZERO
+                for step in range(skipped_count + step_counts[env, user]):
+                    if options.fixed_step < 0 or step <= options.fixed_step:
+                        start, stop = draw_minibatch(
+                            order,
+                            options.batch_size,
+                            options.by_epoch,
+                            keys[env],
+                            round_index[env],
+                            user,
+                            step,
+                        )
+                    if step < skipped_count:
+                        continue
                     rows, selected = order[start:stop], scratch.indices[1, : stop - start]
                     run_forward(
                         shape, local_model, batch.features, rows, activations, scratch.lanes
                     )
-                    _compute_loss(shape, errors, batch.targets, rows, _ZERO, len(rows))
+                    _compute_loss(shape, errors, targets, rows, _ZERO, len(rows))
                     for sample in range(len(rows)):
                         scratch.lanes[SAMPLE_WEIGHTS, sample] = _get_error_scale(shape) / len(rows)
                     add_gradient(
                         shape, local_model, batch.features, rows, selected, activations, scratch
                     )
                     _apply_gradient(
-                        scratch.models, global_model, learning_rates[env], options, is_plain_sgd
+                        scratch.models, first_model, learning_rates[env], options, is_plain_sgd
                     )
-                for i in range(0, len(global_model), LANES):
-                    delta = load(like, local_model, i) - load(like, global_model, i)
+                for i in range(0, len(first_model), LANES):
+                    delta = load(like, local_model, i) - load(like, first_model, i)
                     store(load(like, delta_sum, i) + coefficients[env, user] * delta, delta_sum, i)
             if user == user_count - 1 if output == ENV_SUMS else mask[env, user]:
                 _flush_delta(shape, delta_sum, output, deltas[row])
@@ -282,18 +397,18 @@ def run_local_training(
 @subroutine
 def _apply_gradient(
     models: FloatArray,
-    global_model: FloatArray,
+    first_model: FloatArray,
     learning_rate: float,
     options: LocalOptions,
     is_plain_sgd: bool,
 ) -> None:
     """One step of `torch.optim.SGD` on the local model, which clears the gradient."""
     like = zeros(LANES)
-    for i in range(0, len(global_model), LANES):
+    for i in range(0, len(first_model), LANES):
         weight, direction = load(like, models, (LOCAL_MODEL, i)), load(like, models, (GRADIENT, i))
         if not is_plain_sgd:
             direction += options.weight_decay * weight + load(like, models, (CORRECTION, i))
-            direction += options.proximal_coefficient * (weight - load(like, global_model, i))
+            direction += options.proximal_coefficient * (weight - load(like, first_model, i))
             direction += options.momentum * load(like, models, (VELOCITY, i))
             store(direction, models, (VELOCITY, i))
         store(weight - learning_rate * direction, models, (LOCAL_MODEL, i))

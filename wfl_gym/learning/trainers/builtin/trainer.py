@@ -25,7 +25,7 @@ from wfl_gym.learning.trainers.builtin.simd import allocate_aligned, pad_width
 from wfl_gym.learning.updates import ClientUpdates
 from wfl_gym.scenario import Scenario
 from wfl_gym.state import EpisodeState, ModelState
-from wfl_gym.utils.arrays import FloatArray, IntArray
+from wfl_gym.utils.arrays import BoolArray, FloatArray, IntArray
 from wfl_gym.utils.limits import check_size
 
 _PREDICTION_CHUNK_SIZE = 512
@@ -46,7 +46,7 @@ class _ThreadScratch(threading.local):
         self.arguments = sizes, sample_count, batch_size
         row_count = pad_width(max(_PREDICTION_CHUNK_SIZE, batch_size))
         self.arrays = Scratch(
-            models=allocate_aligned(5, sizes.packed),
+            models=allocate_aligned(6, sizes.packed),
             transposed=allocate_aligned(sizes.transposed),
             deltas=allocate_aligned(BLOCK_SIZE, sizes.width),
             lanes=allocate_aligned(3, pad_width(max(sample_count, row_count))),
@@ -132,27 +132,86 @@ class BuiltinTrainer(Trainer):
         arguments: Any = (
             *self._fields,
             self._scratch.fields,
-            self.get_learning_rates(),
+            self.get_learning_rates() if updates.plan is None else updates.plan.learning_rates,
             mask,
             coefficients,
             output,
             deltas,
         )
-        if self._is_single_step and updates.gradient_correction is None:
+        if self._is_single_step and updates.is_standard:
             rounds.run_full_batch_steps(*arguments)
             return deltas
-        scenario, episode = self.scenario, self.episode
-        options = rounds.LocalOptions(
+        scenario, episode, plan = (
+            self.scenario,
+            self.episode,
+            updates.plan or self.get_default_plan(),
+        )
+        options = (
             scenario.local_epochs is not None,
             self.max_batch_size,
-            *map(float, (scenario.momentum, scenario.weight_decay, scenario.proximal)),
+            *map(float, (scenario.momentum, scenario.weight_decay, plan.proximal)),
+            plan.fixed_step,
+            self.flips_labels,
         )
-        corrections = (
-            deltas[:0] if updates.gradient_correction is None else updates.gradient_correction
-        )
-        arguments += options, self.state.step_counts, episode.keys, episode.round_index
-        rounds.run_local_training(*arguments, np.ascontiguousarray(corrections, np.float32))  # type: ignore[call-arg]
+        arguments += options, plan.step_counts, episode.keys, episode.round_index
+        for rows in (updates.gradient_correction, plan.start):
+            arguments += (deltas[:0] if rows is None else np.ascontiguousarray(rows, np.float32),)
+        arguments += self.state.is_corrupted, self._get_flipped_targets()
+        rounds.run_local_training(*arguments)
         return deltas
+
+    def evaluate_users(
+        self,
+        models: FloatArray,
+        model_indices: IntArray,
+        envs: IntArray,
+        users: IntArray,
+        is_flipped: BoolArray,
+    ) -> tuple[FloatArray, FloatArray]:
+        loss = np.zeros(len(users))
+        residual = np.zeros((len(users) + 1, self._shape.outputs), np.float32)
+        arguments: Any = (
+            *(*self._fields, self._scratch.fields, np.ascontiguousarray(models, np.float32)),
+            *map(np.ascontiguousarray, (model_indices, envs, users, is_flipped)),
+        )
+        rounds.evaluate_users(*arguments, self._get_flipped_targets(), loss, residual)
+        return loss, residual[:-1]
+
+    def compute_model_outputs(
+        self, models: FloatArray, envs: IntArray, rows: IntArray, is_test: bool
+    ) -> FloatArray:
+        features = (self.population.test if is_test else self.population.train).features
+        outputs = np.empty((*rows.shape, self._shape.outputs), np.float32)
+        models, rows = np.ascontiguousarray(models, np.float32), np.ascontiguousarray(rows)
+        rounds.compute_model_outputs(
+            self._fields[0], self._scratch.fields, models, features, rows, outputs
+        )
+        return outputs
+
+    def compute_distillation_gradients(
+        self,
+        models: FloatArray,
+        envs: IntArray,
+        rows: IntArray,
+        probabilities: FloatArray,
+        temperature: float,
+    ) -> FloatArray:
+        gradients = np.empty(models.shape, np.float32)
+        rounds.compute_distillation_gradients(
+            self._fields[0],
+            self._scratch.fields,
+            np.ascontiguousarray(models, np.float32),
+            self.population.train.features,
+            np.ascontiguousarray(rows),
+            np.ascontiguousarray(probabilities, np.float32),
+            temperature,
+            gradients,
+        )
+        return gradients
+
+    def _get_flipped_targets(self) -> FloatArray:
+        population = self.population
+        return population.flipped_targets if self.flips_labels else population.train.targets
 
     def weights(self, env_index: int = 0) -> dict[str, FloatArray]:
         shapes = dense.get_parameter_shapes(self._widths)

@@ -19,12 +19,13 @@ class LocalSGD:
         self,
         scenario: Scenario,
         parameters: Sequence[Tensor],
-        global_parameters: Sequence[Tensor],
+        start_parameters: Sequence[Tensor],
         corrections: Sequence[Tensor] | None,
         learning_rates: Tensor,
+        proximal: float,
     ) -> None:
-        self._scenario, self._parameters = scenario, parameters
-        self._global_parameters, self._corrections = global_parameters, corrections
+        self._scenario, self._parameters, self._proximal = scenario, parameters, proximal
+        self._start_parameters, self._corrections = start_parameters, corrections
         self._learning_rates = [learning_rates.view(-1, *[1] * (p.ndim - 1)) for p in parameters]
         self._velocities = [torch.zeros_like(p) for p in parameters if scenario.momentum]
 
@@ -39,9 +40,9 @@ class LocalSGD:
                 gradient = gradient + self._corrections[index][:count]
             if scenario.weight_decay:
                 gradient = gradient.add(parameter, alpha=scenario.weight_decay)
-            if scenario.proximal:
-                delta = parameter - self._global_parameters[index][:count]
-                gradient = gradient.add(delta, alpha=scenario.proximal)
+            if self._proximal:
+                delta = parameter - self._start_parameters[index][:count]
+                gradient = gradient.add(delta, alpha=self._proximal)
             if scenario.momentum:
                 gradient = self._velocities[index][:count].mul_(scenario.momentum).add_(gradient)
             parameter.addcmul_(gradient, learning_rate, value=-1)

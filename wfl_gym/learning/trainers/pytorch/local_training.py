@@ -1,6 +1,7 @@
 """Local training that forms each user's update, for a chunk of users at a time."""
 
 import itertools
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -8,13 +9,15 @@ import torch
 from torch import Tensor
 
 from wfl_gym.learning.aggregation import compute_fedavg_weights
-from wfl_gym.learning.trainers.base import LazyUpdates
+from wfl_gym.learning.trainers.base import LazyUpdates, LocalPlan
 from wfl_gym.learning.trainers.minibatches import draw_minibatch_blocks
+from wfl_gym.learning.trainers.pytorch.batching import BatchedNetwork
 from wfl_gym.learning.trainers.pytorch.local_sgd import LocalSGD
 from wfl_gym.learning.trainers.pytorch.runtime import upload_arrays
+from wfl_gym.learning.trainers.pytorch.samples import DeviceSamples
 from wfl_gym.learning.trainers.pytorch.sequential import RandomState, SequentialNetwork
 from wfl_gym.utils import stream_ids, streams
-from wfl_gym.utils.arrays import Array, FloatArray, IntArray
+from wfl_gym.utils.arrays import Array, BoolArray, FloatArray, IntArray
 
 if TYPE_CHECKING:
     from wfl_gym.learning.trainers.pytorch.trainer import TorchTrainer
@@ -39,20 +42,23 @@ def train_users(
     """
     mask, global_buffers = updates.mask, trainer.get_buffers()
     (envs, users), counts = mask.nonzero(), updates.sample_counts[mask]
+    plan = updates.plan or trainer.get_default_plan()
     fedavg_weights = compute_fedavg_weights(updates.sample_counts, mask)
     columns = (
-        *(np.arange(len(envs)), envs, trainer.get_learning_rates()[envs]),
+        *(np.arange(len(envs)), envs, plan.learning_rates[envs]),
         *((fedavg_weights if coefficients is None else coefficients)[mask], fedavg_weights[mask]),
     )
     row_count = len(envs) if coefficients is None else len(mask)
     result = trainer.get_parameters().new_zeros(row_count, trainer.parameter_count)
     buffer_deltas = [torch.zeros_like(b) for b in global_buffers if not trainer.is_batched]
-    # Users of similar size need little padding, and those that finish first come last.
-    order, step_counts = np.argsort(-counts, kind="stable"), updates.step_counts[mask]
-    for part in trainer.training.split_models(np.minimum(counts[order], trainer.max_batch_size)):
-        selected = order[part][np.argsort(-step_counts[order[part]], kind="stable")]
+    batch_sizes, step_counts = np.minimum(counts, trainer.max_batch_size), plan.step_counts[mask]
+    is_flipped = trainer.state.is_corrupted[mask] & trainer.flips_labels
+    for samples, members in split_users(trainer, trainer.training, counts, batch_sizes, is_flipped):
+        # Users that finish first come last.
+        selected = members[np.argsort(-step_counts[members], kind="stable")]
         chunk, deltas, buffers = _train_chunk(
-            trainer, updates, envs[selected], users[selected], [c[selected] for c in columns]
+            *(trainer, updates, plan, samples, envs[selected], users[selected]),
+            columns=[column[selected] for column in columns],
         )
         if coefficients is None:
             result[chunk.indices] = deltas
@@ -66,20 +72,44 @@ def train_users(
     return result
 
 
+def split_users(
+    trainer: "TorchTrainer",
+    runner: BatchedNetwork | SequentialNetwork,
+    sample_counts: IntArray,
+    row_counts: IntArray,
+    is_flipped: BoolArray,
+) -> Iterator[tuple[DeviceSamples, IntArray]]:
+    """Chunks of N users that fit `runner` with `row_counts` each: their samples and indices.
+
+    A chunk's users are of similar size, so that they need little padding.
+    """
+    order = np.argsort(-sample_counts, kind="stable")
+    for has_flipped_labels in np.unique(is_flipped):
+        members = order[is_flipped[order] == has_flipped_labels]
+        samples = trainer.data.flipped if has_flipped_labels else trainer.data.train
+        for part in runner.split_models(row_counts[members]):
+            yield samples, members[part]
+
+
 def _train_chunk(
     trainer: "TorchTrainer",
     updates: LazyUpdates,
+    plan: LocalPlan,
+    samples: DeviceSamples,
     envs: IntArray,
     users: IntArray,
     columns: list[Array],
 ) -> tuple[_UserChunk, Tensor, list[Tensor]]:
     """The users' `columns` on the device, their updates (G, P), and their buffers."""
     network, runner, device = trainer.network, trainer.training, trainer.device
-    blocks = draw_minibatch_blocks(trainer, envs, users)
+    blocks = draw_minibatch_blocks(trainer, plan, envs, users)
     first_block = next(blocks)  # the only one, unless a round has millions of samples
     tensors = upload_arrays(device, *first_block, *columns)
     chunk, corrections = _UserChunk(*tensors[2:]), None
-    start = trainer.get_parameters().index_select(0, chunk.envs)
+    if plan.start is None:
+        start = trainer.get_parameters().index_select(0, chunk.envs)
+    else:
+        start = torch.as_tensor(plan.start, device=device)[chunk.indices].to(network.dtype)
     local = start.clone()
     parameters, buffers = (
         network.split_parameters(local),
@@ -91,14 +121,15 @@ def _train_chunk(
     optimizer = LocalSGD(
         *(trainer.scenario, parameters, network.split_parameters(start), corrections),
         learning_rates=chunk.learning_rates.to(network.dtype),
+        proximal=plan.proximal,
     )
-    random_states = [] if trainer.is_batched else _draw_seeds(trainer, envs, users)
+    random_states = [] if trainer.is_batched else draw_seeds(trainer, envs, users)
     for block in itertools.chain([first_block], blocks):
         rows, limits = tensors[:2] if block is first_block else upload_arrays(device, *block)
         for step, sizes in enumerate(block[1]):
             count = int(np.count_nonzero(sizes))
             models = [p[:count] for p in parameters], [b[:count] for b in buffers]
-            arguments = *models, trainer.data.train, rows[step, :count]
+            arguments = *models, samples, rows[step, :count]
             if isinstance(runner, SequentialNetwork):
                 gradients = runner.compute_gradients(*arguments, sizes, random_states)
             else:
@@ -111,7 +142,7 @@ def _train_chunk(
     return chunk, local.sub_(start), buffers
 
 
-def _draw_seeds(trainer: "TorchTrainer", envs: IntArray, users: IntArray) -> list[RandomState]:
+def draw_seeds(trainer: "TorchTrainer", envs: IntArray, users: IntArray) -> list[RandomState]:
     keys, round_indices = trainer.episode.keys[envs], trainer.episode.round_index[envs]
     return [
         streams.draw_key(streams.make_generator(key, stream_ids.LOCAL_TRAINING, round_index, user))

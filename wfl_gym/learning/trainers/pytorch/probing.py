@@ -11,11 +11,7 @@ from torch import Tensor
 from wfl_gym.learning.trainers.pytorch.batching import BatchedNetwork, count_model_bytes
 from wfl_gym.learning.trainers.pytorch.network import Network
 from wfl_gym.learning.trainers.pytorch.runtime import seed_generators
-from wfl_gym.learning.trainers.pytorch.samples import (
-    DeviceSamples,
-    compute_mean_loss,
-    select_probe_samples,
-)
+from wfl_gym.learning.trainers.pytorch.samples import DeviceSamples, select_probe_samples
 
 _USER_SIZES = (2, 3)  # the samples of the probe's two users
 _PERTURBATION = 0.02  # on the parameters, since a zero initialization can hide a layer
@@ -32,8 +28,8 @@ class _Reference(NamedTuple):
     sample_bytes: int
 
 
-def validate_backward_pass(network: Network) -> None:
-    """Raise a `ValueError` unless the module's parameters can be differentiated in train mode."""
+def probe_training_step(network: Network) -> bool:
+    """Whether a training step changes a buffer. If the step fails, raise a `ValueError`."""
     samples, original = _select_samples(network), [t.clone() for t in network.get_tensors()]
     network.load_tensors(original)
     network.set_mode(True)
@@ -41,14 +37,18 @@ def validate_backward_pass(network: Network) -> None:
         with seed_generators(network.device, 0), torch.enable_grad(), warnings.catch_warnings():
             # A reentrant checkpoint of the first layer would leave that layer without gradients.
             warnings.filterwarnings("error", "None of the inputs have requires_grad")
-            loss = compute_mean_loss(network.compute_outputs(samples.features), samples.targets)
+            loss = samples.compute_mean_loss(
+                network.compute_outputs(samples.features), samples.targets
+            )
             torch.autograd.grad(loss, list(network.parameters.values()), allow_unused=True)
     except Exception as error:
         raise ValueError(
             f"model fails in a training step on {len(samples.features)} samples (activation "
             f"checkpointing requires use_reentrant=False): {error}"
         ) from error
+    is_unchanged = _are_equal(network.get_buffers(), original[len(network.parameters) :])
     network.load_tensors(original)
+    return not is_unchanged
 
 
 def find_batching(network: Network, is_training: bool) -> BatchedNetwork | None:
@@ -96,7 +96,7 @@ def _list_options(network: Network) -> list[tuple[bool, bool]]:
 
 def _select_samples(network: Network) -> DeviceSamples:
     samples = select_probe_samples(network.population, sum(_USER_SIZES))
-    return DeviceSamples(*(tensor.to(network.device) for tensor in samples))
+    return DeviceSamples(*(tensor.to(network.device) for tensor in samples[:2]))
 
 
 def _run_reference(

@@ -1,5 +1,6 @@
 """A population's samples on the device, and their losses."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,14 +16,28 @@ from wfl_gym.utils.arrays import IntArray
 class DeviceSamples(NamedTuple):
     features: Tensor  # (N, inputs)
     targets: Tensor  # (N, outputs), or for classification the (N,) class indices
+    temperature: float | None = None  # if set, `targets` are a teacher's (N, classes) probabilities
 
     def compute_losses(self, outputs: Tensor, rows: Tensor) -> Tensor:
         """(…) The loss of `outputs` (…, outputs) for each of `rows` (…)."""
         targets, outputs = gather_rows(self.targets, rows), _promote_dtype(outputs)
+        if self.temperature:
+            log_probabilities = (outputs / self.temperature).log_softmax(-1)
+            return -(self.temperature**2) * (targets * log_probabilities).sum(-1)
         if targets.is_floating_point():
             return (outputs - targets).square().mean(-1)
         # With the samples on the last axis, the softmax is vectorized however few the classes.
         return -outputs.mT.log_softmax(-2).gather(-2, targets.unsqueeze(-2)).squeeze(-2)
+
+    def compute_mean_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The mean of `compute_losses` for a minibatch's `targets`, in a single operator."""
+        outputs = _promote_dtype(outputs)
+        if self.temperature:
+            loss = functional.cross_entropy(outputs / self.temperature, targets.to(outputs.dtype))
+            return self.temperature**2 * loss
+        if targets.is_floating_point():
+            return functional.mse_loss(outputs, targets.to(outputs.dtype))
+        return functional.cross_entropy(outputs, targets)
 
     def compute_residuals(self, outputs: Tensor, rows: Tensor) -> Tensor:
         """(…, outputs) Prediction − target, in which a classifier predicts probabilities."""
@@ -45,12 +60,17 @@ class DeviceData:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._population, self._device)
 
+    @functools.cached_property
+    def flipped(self) -> DeviceSamples:
+        """The training samples with `Population.flipped_targets`."""
+        return self.train._replace(targets=self._population.class_count - 1 - self.train.targets)
+
     def refresh_envs(self, env_indices: IntArray) -> None:
         """Copy the samples that a reset has generated for these envs."""
         if self.is_generated:
             num_envs = len(self._population.counts)
             indices = torch.as_tensor(env_indices, device=self._device)
-            for tensor, array in zip(self.train, self._population.train, strict=True):
+            for tensor, array in zip(self.train[:2], self._population.train, strict=True):
                 values = torch.from_numpy(array.reshape(num_envs, -1)[env_indices])
                 tensor.view(num_envs, -1)[indices] = values.to(self._device)
 
@@ -68,14 +88,6 @@ def select_probe_samples(population: Population, count: int) -> DeviceSamples:
     if population.train is population.test:  # generated data is zero until the first reset
         features.uniform_(generator=torch.Generator().manual_seed(0))
     return DeviceSamples(features, targets[:, 0].long() if population.class_count else targets)
-
-
-def compute_mean_loss(outputs: Tensor, targets: Tensor) -> Tensor:
-    """The mean of `DeviceSamples.compute_losses` for one minibatch, in a single operator."""
-    outputs = _promote_dtype(outputs)
-    if targets.is_floating_point():
-        return functional.mse_loss(outputs, targets.to(outputs.dtype))
-    return functional.cross_entropy(outputs, targets)
 
 
 def gather_rows(table: Tensor, rows: Tensor) -> Tensor:

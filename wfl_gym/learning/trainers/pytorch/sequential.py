@@ -9,7 +9,7 @@ from torch import Tensor
 from wfl_gym.learning.trainers.pytorch.batching import MEMORY_BUDGETS, count_model_bytes
 from wfl_gym.learning.trainers.pytorch.network import Network
 from wfl_gym.learning.trainers.pytorch.runtime import seed_generators
-from wfl_gym.learning.trainers.pytorch.samples import DeviceSamples, compute_mean_loss, gather_rows
+from wfl_gym.learning.trainers.pytorch.samples import DeviceSamples, gather_rows
 from wfl_gym.utils.arrays import IntArray
 
 _CHUNK_SIZE = 256  # samples in an evaluation pass; such a module's outputs may depend on it
@@ -64,7 +64,7 @@ class SequentialNetwork(NamedTuple):
         leaves = list(network.parameters.values())
         network.set_mode(True)
         models = zip(
-            *(gather_rows(table, rows) for table in samples), *parameters, *buffers, strict=True
+            *(gather_rows(table, rows) for table in samples[:2]), *parameters, *buffers, strict=True
         )
         with seed_generators(network.device, 0) as generators:
             for index, (features, targets, *tensors) in enumerate(models):
@@ -76,7 +76,7 @@ class SequentialNetwork(NamedTuple):
                         generator.set_state(state[position])
                 network.load_tensors(tensors)
                 with torch.enable_grad():
-                    loss = compute_mean_loss(
+                    loss = samples.compute_mean_loss(
                         network.compute_outputs(features[:size]), targets[:size]
                     )
                 gradients.append(torch.autograd.grad(loss, leaves, materialize_grads=True))

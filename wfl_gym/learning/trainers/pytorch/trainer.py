@@ -17,12 +17,12 @@ from wfl_gym.learning.trainers.loss_samples import count_loss_samples, draw_loss
 from wfl_gym.learning.trainers.pytorch import local_training, runtime
 from wfl_gym.learning.trainers.pytorch.batching import BatchedNetwork
 from wfl_gym.learning.trainers.pytorch.network import Network
-from wfl_gym.learning.trainers.pytorch.probing import find_batching, validate_backward_pass
-from wfl_gym.learning.trainers.pytorch.samples import DeviceData, gather_rows
+from wfl_gym.learning.trainers.pytorch.probing import find_batching, probe_training_step
+from wfl_gym.learning.trainers.pytorch.samples import DeviceData, DeviceSamples, gather_rows
 from wfl_gym.learning.trainers.pytorch.sequential import SequentialNetwork
 from wfl_gym.scenario import Scenario
 from wfl_gym.utils import stream_ids, streams
-from wfl_gym.utils.arrays import DeviceArray, FloatArray, IntArray
+from wfl_gym.utils.arrays import BoolArray, DeviceArray, FloatArray, IntArray
 from wfl_gym.utils.backend import Backend
 from wfl_gym.utils.limits import check_size
 
@@ -71,7 +71,7 @@ class TorchTrainer(Trainer):
             buffer_size = sum(buffer.numel() for buffer in network.get_buffers())
             self._check_model_size(self.parameter_count + buffer_size)
             self.data = DeviceData(population, self.device)
-            validate_backward_pass(network)
+            self.has_mutable_buffers = probe_training_step(network)
             self.training, self.evaluation = (
                 find_batching(network, is_training) or SequentialNetwork(network)
                 for is_training in (True, False)
@@ -128,6 +128,84 @@ class TorchTrainer(Trainer):
     @_run_isolated
     def compute_packed_deltas(self, updates: LazyUpdates) -> DeviceArray:
         return self._to_backend(local_training.train_users(self, updates, None))
+
+    @_run_isolated
+    def evaluate_users(
+        self,
+        models: DeviceArray,
+        model_indices: IntArray,
+        envs: IntArray,
+        users: IntArray,
+        is_flipped: BoolArray,
+    ) -> tuple[FloatArray, FloatArray]:
+        arrays, runner = self.state.trainer_arrays, self.evaluation
+        counts = self.state.sample_counts[envs, users]
+        if self._loss_sample_count < self.population.sample_count:
+            counts = np.diff(arrays["loss_offsets"].numpy(force=True))[envs, users]
+        means = torch.zeros(
+            len(users), 1 + self.population.output_size, dtype=torch.float64, device=self.device
+        )
+        models = torch.as_tensor(models, device=self.device)
+        for samples, part in local_training.split_users(self, runner, counts, counts, is_flipped):
+            indices, rows, part_envs, part_users, sizes = runtime.upload_arrays(
+                self.device, part, model_indices[part], envs[part], users[part], counts[part]
+            )
+            tensors = self._split_models(models[rows], part_envs)
+            positions = torch.arange(counts[part].max(), device=self.device)
+            is_sample = positions < sizes[:, None]  # padding repeats the first sample
+            positions = arrays["loss_offsets"][part_envs, part_users, None] + positions * is_sample
+            rows = arrays["loss_rows"][part_envs[:, None], positions]
+            outputs = runner.compute_outputs(*tensors, samples.features, rows)
+            losses = samples.compute_losses(outputs, rows)[:, :, None]
+            values = torch.cat([losses, samples.compute_residuals(outputs, rows)], 2).double()
+            means[indices] = values.where(is_sample[:, :, None], 0).sum(1) / sizes[:, None]
+        result = means.numpy(force=True)
+        return result[:, 0], result[:, 1:]
+
+    @_run_isolated
+    def compute_model_outputs(
+        self, models: DeviceArray, envs: IntArray, rows: IntArray, is_test: bool
+    ) -> DeviceArray:
+        features = (self.data.test if is_test else self.data.train).features
+        models, runner = torch.as_tensor(models, device=self.device), self.evaluation
+        env_tensor, row_tensor = runtime.upload_arrays(self.device, envs, rows)
+        outputs = [
+            runner.compute_outputs(
+                *self._split_models(models[part], env_tensor[part]), features, row_tensor[part]
+            )
+            for part in runner.split_models(np.full(len(rows), rows.shape[1]))
+        ]
+        return self._to_backend(torch.cat(outputs).to(self.network.dtype))
+
+    @_run_isolated
+    def compute_distillation_gradients(
+        self,
+        models: DeviceArray,
+        envs: IntArray,
+        rows: IntArray,
+        probabilities: DeviceArray,
+        temperature: float,
+    ) -> DeviceArray:
+        models, targets = (torch.as_tensor(a, device=self.device) for a in (models, probabilities))
+        env_tensor, row_tensor = runtime.upload_arrays(self.device, envs, rows)
+        runner, sizes, chunks = self.training, np.full(len(rows), rows.shape[1]), []
+        for part in runner.split_models(sizes):
+            features = gather_rows(self.data.train.features, row_tensor[part])
+            samples = DeviceSamples(
+                features.flatten(0, 1), targets[part].flatten(0, 1), temperature
+            )
+            positions = torch.arange(len(samples.features), device=self.device)
+            positions = positions.view(features.shape[:2])
+            arguments = *self._split_models(models[part], env_tensor[part]), samples, positions
+            if isinstance(runner, SequentialNetwork):
+                server_indices = np.full(len(features), self.scenario.users)
+                seeds = local_training.draw_seeds(self, envs[part], server_indices)
+                gradients = runner.compute_gradients(*arguments, sizes, seeds)
+            else:
+                weights = models.new_full(positions.shape, 1 / rows.shape[1])
+                gradients = runner.compute_gradients(*arguments, weights)
+            chunks.append(torch.cat([g.reshape(len(g), -1) for g in gradients], 1))
+        return self._to_backend(torch.cat(chunks))
 
     @_run_isolated
     def weights(self, env_index: int = 0) -> dict[str, FloatArray]:
@@ -190,8 +268,7 @@ class TorchTrainer(Trainer):
 
     def _is_one_gradient(self, updates: LazyUpdates) -> bool:
         """Whether each Δ_i is a weighted sum of per-sample gradients at the global model."""
-        is_plain = self.takes_one_full_step and updates.gradient_correction is None
-        return is_plain and self.is_batched
+        return self.takes_one_full_step and updates.is_standard and self.is_batched
 
     def _to_backend(self, tensor: Tensor) -> DeviceArray:
         return tensor if self.backend.torch_device else tensor.numpy()
@@ -209,8 +286,13 @@ class TorchTrainer(Trainer):
         arrays["loss_rows"][:], arrays["loss_offsets"][:] = loss_partition
 
     def _select_models(self, envs: Tensor | slice | int) -> tuple[list[Tensor], list[Tensor]]:
-        parameters = self.network.split_parameters(self.get_parameters()[envs])
-        return parameters, [buffer[envs] for buffer in self.get_buffers()]
+        return self._split_models(self.get_parameters()[envs], envs)
+
+    def _split_models(
+        self, models: Tensor, envs: Tensor | slice | int
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The parameters of `models` (…, P), and the buffers of their `envs`."""
+        return self.network.split_parameters(models), [b[envs] for b in self.get_buffers()]
 
     def _sum_gradients(self, user_weights: FloatArray) -> Tensor:
         """(B, P) The gradients of the sum of the losses of all samples, each times its user's entry
