@@ -35,7 +35,8 @@ def read_leaf(path: Path) -> tuple[dict[str, Part], list[Part]]:
 
 
 def _list_files(directory: Path) -> list[Path]:
-    return sorted(directory.glob("[!.]*.json"))  # macOS adds a ._ metadata file beside each file
+    # macOS adds a ._ metadata file beside each file.
+    return sorted(file for file in directory.glob("[!.]*") if file.suffix.lower() == ".json")
 
 
 def _read_users(files: list[Path]) -> dict[str, Part]:
@@ -47,7 +48,7 @@ def _read_users(files: list[Path]) -> dict[str, Part]:
             part = users[user_id] = read_arrays(f"{file}, user {user_id!r}", x, y)
             if expected_count not in (None, len(part)):
                 raise ValueError(
-                    f"{part.name} has {len(part)} samples, but num_samples is {expected_count}"
+                    f"{part.name} has {len(part)} samples, but num_samples is {expected_count!r}"
                 )
     return users
 
