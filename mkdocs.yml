@@ -6,21 +6,6 @@ theme:
   font: false
   features: [navigation.sections, content.code.copy, search.highlight]
 markdown_extensions: [tables, pymdownx.superfences, {toc: {permalink: true}}]
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [., baselines, agents, experiments]
-          options:
-            show_root_heading: true
-            show_root_full_path: false
-            show_source: false
-            show_bases: false
-            heading_level: 3
-            members_order: source
-            filters: ["!^_", "!^validate_result$", "!^Options$"]
-            docstring_options: {warn_missing_types: false, warn_unknown_params: false}
 validation:
   omitted_files: warn
   absolute_links: warn
@@ -56,5 +41,6 @@ nav:
       - speed.md
   - Reference:
       - settings.md
+      - fields.md
       - api.md
       - contributing.md

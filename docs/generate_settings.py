@@ -1,11 +1,11 @@
 """Write docs/settings.md from the fields of `Scenario` and the table of limits."""
 
-import itertools
 from pathlib import Path
 
 from wfl_gym import Scenario
 from wfl_gym.registration import SCENARIOS
 from wfl_gym.scenario.size import SizeSettings
+from wfl_gym.suite import TASKS
 from wfl_gym.utils.limits import LIMITS
 
 PAGE = Path(__file__).with_name("settings.md")
@@ -69,19 +69,28 @@ def format_group(group) -> str:
 
 
 def format_ids() -> str:
-    lines = ["## Ids\n", "| id | task | settings |", "| --- " * 3 + "|"]
-    for name, (description, settings) in SCENARIOS.items():
-        # An id is shown as a change to the earlier id that leaves the fewest differences.
-        earlier = itertools.takewhile(lambda other: other != name, SCENARIOS)  # noqa: B023
-        bases = [other for other in earlier if SCENARIOS[other][1].keys() <= settings.keys()]
-        changes = {
-            base: {k: v for k, v in settings.items() if (k, v) not in SCENARIOS[base][1].items()}
-            for base in bases
-        }
-        base = min(changes, key=lambda base: len(changes[base]), default=None)
-        parts = [f"as `{base}`"] if base and SCENARIOS[base][1] else []
-        parts += [f"`{key}={format_value(value)}`" for key, value in changes.get(base, {}).items()]
-        lines.append(f"| `wfl/{name}` | {description} | {', '.join(parts) or 'the defaults'} |")
+    ids = {f"wfl/{name}": entry for name, entry in SCENARIOS.items()}
+    tasks = {f"wfl-bench/{name}-v0": entry for name, entry in TASKS.items()}
+    return (
+        f"## Ids\n\n{format_id_table(ids)}\n"
+        f"[The benchmark](benchmark.md) has these tasks:\n\n{format_id_table(tasks)}"
+    )
+
+
+def format_id_table(ids) -> str:
+    """Each id as a change to the earlier id that leaves the fewest differences."""
+    lines, earlier = ["| id | task | settings |", "| --- " * 3 + "|"], {}
+    for env_id, (description, settings) in ids.items():
+        options = [[f"`{key}={format_value(value)}`" for key, value in settings.items()]]
+        for base_id, base in earlier.items():
+            if base and base.keys() <= settings.keys():
+                changes = [(k, v) for k, v in settings.items() if (k, v) not in base.items()]
+                options.append(
+                    [f"as `{base_id}`", *(f"`{k}={format_value(v)}`" for k, v in changes)]
+                )
+        text = ", ".join(min(options, key=len)) or "the defaults"
+        lines.append(f"| `{env_id}` | {description} | {text} |")
+        earlier[env_id] = settings
     return "\n".join(lines) + "\n"
 
 

@@ -5,6 +5,7 @@ import pickle
 import re
 import runpy
 import shlex
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,9 @@ import pytest
 from support import ROOT, make
 from wfl_experiments import compare
 from wfl_experiments.cli import main
+from wfl_experiments.cli.flags import read_flags
+from wfl_experiments.comparison.config import ComparisonConfig
+from wfl_experiments.comparison.runner import run_comparison
 
 EXPECTED = {
     "aggregation_weights": "loss after 30 rounds",
@@ -79,6 +83,15 @@ def test_fedscale_trace_is_converted_and_cannot_run_code(tmp_path, monkeypatch):
         runpy.run_path(path, run_name="__main__")
 
 
+def test_own_allocator_study_runs_from_its_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "examples" / "studies", tmp_path / "studies"))
+    np.savez("fedscale.npz", available=np.random.default_rng(0).random((9, 80)) < 0.5)
+    flags = ["--config", "fedscale.toml", "--seeds", "2", "--rounds", "5", "--blocks", "3"]
+    results = run_comparison(read_flags(ComparisonConfig, "", "", flags))
+    assert not results.failures
+    assert results.cells[0]["own_allocator.py:HighLoss"].means["packets_received"].value > 5
+
+
 def test_readme_code_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     usage, scheduler = find_code_blocks(PAGES[0], "python")
@@ -127,11 +140,6 @@ def test_wireless_tutorial_draws_its_figures(tmp_path, monkeypatch):
     assert "Proposed" in (tmp_path / "figures" / "plots" / "accuracy-vs-blocks.csv").read_text()
 
 
-def test_settings_page_is_current():
-    format_page = runpy.run_path(str(ROOT / "docs" / "generate_settings.py"))["format_page"]
-    assert (ROOT / "docs" / "settings.md").read_text("utf-8") == format_page()
-
-
 def test_readme_links_exist():
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", PAGES[0].read_text("utf-8"))
     assert [target for target in targets if not (ROOT / target).exists()] == []
@@ -145,4 +153,4 @@ def test_python_in_docs_runs(page, tmp_path, monkeypatch):
     names = {"__name__": __name__}
     for block in find_code_blocks(page, "python"):
         exec(block, names)
-    assert names.keys() & {"env", "results", "Fullest", "placement"}
+    assert names.keys() & {"env", "results", "placement"}

@@ -48,6 +48,8 @@ class Transmissions:
     A packet's rate follows its SINR with the later packets and the other cells' as noise.
 
     Attributes:
+        users: The entry's user, where `is_sent` is true.
+        is_sent: Whether the entry has a user whose link is feasible.
         power: The transmit power (W), which is 0 where `is_sent` is false.
         signal: The SINR without the other senders.
         upload_time: The duration of one attempt (s).
