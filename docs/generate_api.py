@@ -30,13 +30,14 @@ API_INTRODUCTION = f"""# API
 COMPONENTS = [
     *("Aggregator", "ServerOptimizer", "Compressor", "RewardFunction", "ChannelEffect"),
     *("ExtraObservation", "PathLoss", "Retransmission", "MultipleAccess", "BandwidthAllocator"),
-    *("Timing", "Component"),
+    *("Timing", "Corruption", "Personalization", "Component"),
 ]
 RECORDS = [
     *("ClientUpdates", "UplinkResult", "Transition", "Schedule", "Channel", "LinkRequest"),
     *("LinkQuery", "radio.links.observed.LinkState", "state.Links", "radio.radio.Radio"),
     *("radio.links.transmissions.Transmissions", "State", "state.EpisodeState", "state.RadioState"),
     *("state.ModelState", "learning.trainers.base.Trainer", "components.rng.BatchGenerator"),
+    *("TrainingUsers", "UserModels"),
     *("scenario.resolved.ResolvedScenario", "scenario.resolved.Resources"),
 ]
 API_SECTIONS = {
@@ -71,6 +72,7 @@ PUBLIC_METHODS = {
     "Radio": ("draw_received_power",),
     "ResolvedScenario": (),
     "Trainer": ("train_clients", "compute_delta_norms", "predict", "evaluate_test_set", "weights"),
+    "TrainingUsers": ("train_models",),
     "Transmissions": ("gather", "scatter", "compute_costs"),
 }
 # A field's unit is in its docstring, as "(s)", unless its type or its name implies one.
@@ -79,8 +81,8 @@ UNITS_BY_TYPE = {"bool|BoolArray": "bool", "int|IntArray": "integer"}
 UNITS_BY_NAME = {
     "gain|sinr|signal": "ratio",
     "error_rate": "probability",
-    "loss|residual|reward|parameters|learning_rates?|step_weights|bandwidth": "none",
-    "mask|is_sent": "bool",
+    "loss|residual|reward|parameters|models|deltas|learning_rates?|step_weights|bandwidth": "none",
+    r"mask|(is|has|flips)_\w+": "bool",
     "counts?|size|staleness|level|steps|indices|users": "integer",
     "bits": "bit",
 }
