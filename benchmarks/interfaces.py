@@ -58,7 +58,7 @@ def measure_interfaces(env_id: str, num_envs: int, settings: dict[str, Any]) -> 
     runners["compare"] = create_timed_runner(
         lambda: compare(env_id, "hungarian", **options), round_count
     )
-    rates = measure_rates(runners, repeat_count=2, min_seconds=0.03)
+    rates = measure_rates(runners, min_seconds=0.06)
     return rates | {"train": _measure_training_rate(env_id, num_envs, settings)}
 
 

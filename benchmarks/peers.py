@@ -27,7 +27,9 @@ _USER_MLP = {"model": models.build_mlp, "learning_rate": 0.1}
 WORKLOADS: dict[str, tuple[str, int, dict[str, Any]]] = {
     "Regression": ("Regression", 256, {}),
     "Digits": ("Digits", 64, {}),
-    "MNIST": ("MNIST", 16, {}),
+    "MNIST": ("MNIST", 4, {}),
+}
+OTHER_WORKLOADS: dict[str, tuple[str, int, dict[str, Any]]] = {
     "MNIST, five steps of 32": ("MNIST", 16, {"local_steps": 5, "batch_size": 32}),
     "Fashion-MNIST": ("MNIST", 3, {"dataset": "FashionMNIST"}),
     "Digits, width 37": ("Digits", 3, {"hidden": 37}),
@@ -58,19 +60,30 @@ TORCH_PEERS = [name for name in PEERS if name != "NumPy"]
 
 
 def measure_peers() -> Iterator[Row]:
-    """Rounds a second in a 1 m cell, and the env's rate over the fastest peer's"""
-    for name, (env_name, num_envs, settings) in WORKLOADS.items():
-        yield {"workload": name} | compare_rates(
-            env_name, num_envs, settings, list(PEERS), ADAPTERS
-        )
+    """Built-in models beside other runners
+
+    Rounds a second in a 1 m cell. In brackets is the env's rate over the fastest other runner's.
+    """
+    for name, workload in WORKLOADS.items():
+        yield {"workload": name} | compare_rates(*workload, list(PEERS), ADAPTERS)
+
+
+def measure_other_shapes() -> Iterator[Row]:
+    """Other shapes beside other runners"""
+    for name, workload in OTHER_WORKLOADS.items():
+        yield {"workload": name} | compare_rates(*workload, list(PEERS), ADAPTERS)
 
 
 def measure_torch_models() -> Iterator[Row]:
-    """The same for torch models, in episodes of 26 rounds"""
+    """Your own torch model
+
+    The same for the models of `benchmarks/models.py`, in episodes of 26 rounds.
+    """
     for name, (env_name, num_envs, settings) in TORCH_WORKLOADS.items():
-        adapters = ["make", "make_vec"][: min(num_envs, 2)]
-        row = compare_rates(env_name, num_envs, settings | {"rounds": 26}, TORCH_PEERS, adapters)
-        yield {"workload": name} | row | {"make_vec": row.get("make_vec", "–")}
+        if "model" in settings:
+            settings = settings | {"rounds": 26}
+            row = compare_rates(env_name, num_envs, settings, TORCH_PEERS, ["make_vec"])
+            yield {"workload": name} | row
 
 
 def compare_rates(
@@ -95,7 +108,7 @@ def compare_rates(
     for adapter in adapters:
         env = make_env(adapter, env_id, num_envs, **settings)
         runners[adapter] = create_env_runner(env, actions[:, 0] if adapter == "make" else actions)
-    measured = measure_rates(runners, repeat_count=2)
+    measured = measure_rates(runners)
     fastest = max(measured[peer] for peer in peers)
     return (
         {"envs": str(num_envs)}

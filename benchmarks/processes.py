@@ -4,21 +4,22 @@ import os
 import tempfile
 from collections.abc import Iterator
 
-from tables import Row
+from tables import Row, format_rate
 from timing import run_python
 
-_FIRST_STEP = """
-import gymnasium, sys
-env = gymnasium.make("wfl_gym:wfl/" + sys.argv[1])
+# It prints the seconds from before the imports to the end of the first step, the rate, and the
+# peak memory in KiB (Linux only) after a tenth of the steps and at the end.
+_RUN = """
+import pathlib, sys, time
+start = time.perf_counter()
+import gymnasium
+env, steps = gymnasium.make("wfl_gym:wfl/" + sys.argv[1]), int(sys.argv[2])
 env.reset(seed=0)
-env.step(env.action_space.sample())
-"""
-# It prints the rate, and the peak memory (Linux only) after a tenth of the steps and at the end.
-_LONG_RUN = """
-import gymnasium, pathlib, sys, time, wfl_baselines
-env, steps = gymnasium.make("wfl/" + sys.argv[1]), int(sys.argv[2])
+observation = env.step(env.action_space.sample())[0]
+first_step_seconds = time.perf_counter() - start
+import wfl_baselines
 policy, peaks = wfl_baselines.make_policy("hungarian", env), []
-observation = env.step(policy(env.reset(seed=0)[0]))[0]
+observation = env.step(policy(observation))[0]
 start = time.perf_counter()
 for step in range(1, steps + 1):
     observation, _, terminated, _, _ = env.step(policy(observation))
@@ -26,33 +27,32 @@ for step in range(1, steps + 1):
         observation = env.reset()[0]
     if step in (steps // 10, steps):
         peaks.append(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-print(steps / (time.perf_counter() - start), *peaks)
+print(first_step_seconds, steps / (time.perf_counter() - start), *peaks)
 """
 
 
-def measure_start_up() -> Iterator[Row]:
-    """Seconds for a new process"""
-    for name in ("Regression-v0", "Digits-v0", "MNIST-v0", "Crowd-v0", "MNISTConv-v0"):
-        seconds = sorted(run_python("-c", _FIRST_STEP, name)[0] for _ in range(3))[1]
-        yield {"work": f"import, make and a step of {name}", "seconds": f"{seconds:.1f}"}
-    with tempfile.TemporaryDirectory() as directory:
-        cold_environment = os.environ | {"NUMBA_CACHE_DIR": directory, "XDG_CACHE_HOME": directory}
-        for label, command, env in (
-            ("wfl compare, the first run ever", "compare", cold_environment),
-            ("wfl compare", "compare", None),
-        ):
-            seconds = run_python("-m", "wfl_experiments.cli", *command.split(), env=env)[0]
-            yield {"work": label, "seconds": f"{seconds:.1f}"}
+def measure_processes() -> Iterator[Row]:
+    """A new process
 
-
-def measure_long_runs() -> Iterator[Row]:
-    """One env, with the Hungarian's decisions included"""
-    for name, steps in (("Regression-v0", 200_000), ("Crowd-v0", 390)):
-        rate, early, late = map(float, run_python("-c", _LONG_RUN, name, str(steps))[1].split())
+    One env in its id's own cell, with a warm kernel cache. The first step is timed from before the
+    imports, and the rate includes the Hungarian's decisions.
+    """
+    for name, steps in (("Regression-v0", 20_000), ("Digits-v0", 1300), ("Crowd-v0", 260)):
+        seconds, rate, early, late = map(float, run_python("-c", _RUN, name, str(steps))[1].split())
         yield {
             "id": name,
+            "seconds to the first step": f"{seconds:.1f}",
             "steps": f"{steps:,}",
-            "steps a second": f"{rate:,.0f}",
+            "steps a second": format_rate(rate),
             "peak MB after a tenth": f"{early * 1024 / 1e6:.0f}",
             "at the end": f"{late * 1024 / 1e6:.0f}",
         }
+
+
+def measure_first_run() -> Iterator[Row]:
+    """Seconds for `wfl compare` with and without the kernel cache"""
+    with tempfile.TemporaryDirectory() as directory:
+        cold_environment = os.environ | {"NUMBA_CACHE_DIR": directory, "XDG_CACHE_HOME": directory}
+        for label, environment in (("cold", cold_environment), ("warm", None)):
+            seconds = run_python("-m", "wfl_experiments.cli", "compare", env=environment)[0]
+            yield {"cache": label, "seconds": f"{seconds:.1f}"}

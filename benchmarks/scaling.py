@@ -8,7 +8,7 @@ from tables import Row
 from timing import Runner, create_episode_runner, make_env, measure_rates
 from wfl_baselines import make_policy
 
-_FASHION = {"num_envs": 2, "dataset": "FashionMNIST", "rounds": 6}
+_CLUSTERS = {"num_envs": 4, "dataset": "clusters", "samples": 92, "rounds": 13}
 _DIGITS = {"num_envs": 16, "rounds": 13}
 # name: (id, the usual size, the settings that make it ten times as large)
 _TENFOLD: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
@@ -17,9 +17,8 @@ _TENFOLD: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
     "Regression, envs": ("Regression", {"num_envs": 256}, {"num_envs": 2560}),
     "Digits, envs": ("Digits", _DIGITS, {"num_envs": 160}),
     "DigitsFading, users": ("DigitsFading", _DIGITS, {"users": 150}),
-    "Fashion-MNIST, users": ("MNIST", _FASHION, {"users": 150}),
-    "Fashion-MNIST, samples": ("MNIST", _FASHION, {"total_samples": 46_000}),
-    "Fashion-MNIST, envs": ("MNIST", _FASHION, {"num_envs": 20}),
+    "generated classes, users": ("DigitsNonIID", _CLUSTERS, {"users": 150}),
+    "generated classes, samples": ("DigitsNonIID", _CLUSTERS, {"samples": 920}),
 }
 
 
@@ -29,7 +28,11 @@ def _create_hungarian_runner(name: str, **settings: Any) -> Runner:
 
 
 def measure_tenfold() -> Iterator[Row]:
-    """The cost of ten times the size, besides the dataset that all envs share"""
+    """Ten times the size
+
+    The cost of a step of `make_vec`, in each id's own cell. Memory is what the env holds, without
+    a dataset that all envs share. Digits has the same samples, however many users hold them.
+    """
     for label, (name, usual, larger) in _TENFOLD.items():
         sizes, runners, memory = {"usual": usual, "larger": usual | larger}, {}, {}
         _create_hungarian_runner(name, **usual)  # loads the dataset
@@ -38,7 +41,7 @@ def measure_tenfold() -> Iterator[Row]:
             runners[key] = _create_hungarian_runner(name, **settings)
             memory[key] = tracemalloc.get_traced_memory()[0]
             tracemalloc.stop()
-        rates = measure_rates(runners, repeat_count=2)
+        rates = measure_rates(runners)
         seconds = {key: sizes[key]["num_envs"] / rate for key, rate in rates.items()}
         yield {
             "ten times the": label,
@@ -48,10 +51,13 @@ def measure_tenfold() -> Iterator[Row]:
 
 
 def measure_two_threads() -> Iterator[Row]:
-    """The rate on two threads over that on one, in each id's own cell"""
-    cases = [("Regression", 256, 130), ("Regression", 1024, 130), ("Regression", 4096, 26)]
-    for name, num_envs, rounds in [*cases, ("DigitsFading", 64, 26), ("MNIST", 16, 6)]:
+    """Two threads
+
+    The rate with `threads=2` over that on one thread, in each id's own cell.
+    """
+    cases = [("Regression", 1024, 130), ("Regression", 4096, 26), ("DigitsFading", 64, 26)]
+    for name, num_envs, rounds in cases:
         settings = {"num_envs": num_envs, "rounds": rounds}
         runners = {n: _create_hungarian_runner(name, threads=n, **settings) for n in (1, 2)}
-        rates = measure_rates(runners, repeat_count=5)
+        rates = measure_rates(runners, min_seconds=1.5)
         yield {"workload": f"{name}, {num_envs:,} envs", "gain": f"{rates[2] / rates[1]:.2f}×"}

@@ -1,4 +1,4 @@
-"""Print the tables of docs/speed.md. Arguments name the tables; by default, all are run."""
+"""Print the tables of docs/speed.md. Arguments name other tables, or a selection."""
 
 import os
 import sys
@@ -17,11 +17,11 @@ def main() -> None:
     import suite
     from tables import print_tables
 
-    tables = [peers.measure_peers, peers.measure_torch_models]
-    tables += [interfaces.measure_ids, interfaces.measure_features, interfaces.measure_decisions]
-    tables += [suite.measure_suite, scaling.measure_tenfold, scaling.measure_two_threads]
-    tables += [processes.measure_start_up, processes.measure_long_runs]
-    print_tables(tables, sys.argv[1:])
+    tables = [peers.measure_peers, peers.measure_torch_models, suite.measure_relative_rates]
+    tables += [scaling.measure_tenfold, scaling.measure_two_threads, processes.measure_processes]
+    optional = [peers.measure_other_shapes, processes.measure_first_run]
+    optional += [interfaces.measure_ids, interfaces.measure_features, interfaces.measure_decisions]
+    print_tables(tables, sys.argv[1:], optional)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,10 @@
-"""The step rates of the benchmark's tasks, and the cost of controls."""
+"""The step rates of the benchmark's tasks, of controls, and of other built-in models."""
 
-import time
 from collections.abc import Iterator
 from typing import Any
 
 from tables import Row, format_rate
-from timing import Runner, make_env, measure_rates
+from timing import Runner, create_episode_runner, make_env, measure_rates
 from wfl_baselines import make_policy
 from wfl_gym.suite import TASKS
 
@@ -18,38 +17,37 @@ _CONTROLS = ("bandwidth", "cpu_frequency", "local_steps", "deadline", "station_v
 _ALL_CONTROLS = {"controls": _CONTROLS, "power_control": True, "compression_control": True}
 
 
-def _create_runner(env_id: str, rule: str, **settings: Any) -> Runner:
-    """256 envs for 41 steps, with the resets among them. The rule's time is excluded."""
-    env = make_env("make_vec", env_id, 256, **settings)
-    policy, (observation, _) = make_policy(rule, env), env.reset(seed=0)
-
-    def run_steps() -> tuple[int, float]:
-        nonlocal observation
-        round_count, seconds = 0, 0.0
-        for _ in range(41):
-            action, start = policy(observation), time.perf_counter()
-            observation, _, terminated, *_ = env.step(action)
-            seconds += time.perf_counter() - start
-            round_count += env.num_envs - terminated.sum()  # an ended env's next step is its reset
-        return round_count, seconds
-
-    return run_steps
+def _create_runner(env_id: str, num_envs: int, rule: str = "hungarian", **settings: Any) -> Runner:
+    env = make_env("make_vec", env_id, num_envs, **settings)
+    return create_episode_runner(env, make_policy(rule, env))
 
 
-def measure_suite() -> Iterator[Row]:
-    """Rounds a second of `make_vec`, and their ratio to a reference's"""
-    cases = {name: (f"wfl-bench/{name}-v0", {}, "Scarce") for name in TASKS}
-    cases["Scarce"] = (_SCARCE, {}, "DigitsNonIID")
-    cases["Scarce, `randomize`"] = (_SCARCE, {"randomize": {"radius": (300, 600)}}, "DigitsNonIID")
-    cases["all seven controls"] = (_SCARCE, _CELL | _ALL_CONTROLS, "the same cell without them")
-    runners = {
-        "DigitsNonIID": _create_runner("wfl/DigitsNonIID-v0", "hungarian", rounds=40),
-        "the same cell without them": _create_runner(_SCARCE, "hungarian", **_CELL),
-    }
-    for name, (env_id, settings, _) in cases.items():
-        rule = "hungarian" if settings else "best-rule"
-        runners[name] = _create_runner(env_id, rule, **settings)
-    rates = measure_rates(runners, repeat_count=1)
-    for name, (_, _, reference) in cases.items():
-        ratio = f"{rates[name] / rates[reference]:.2f}× {reference}"
-        yield {"workload": name, "rate": format_rate(rates[name]), "ratio": ratio}
+def measure_relative_rates() -> Iterator[Row]:
+    """Tasks and models
+
+    Rounds a second of `make_vec`, with 256 envs of a task or 16 of Digits, in 40-round episodes
+    unless a clock ends them. Each task plays its best rule, and the other rows the Hungarian.
+    """
+    non_iid, digits, no_controls = "DigitsNonIID", "Digits", "the same cell without them"
+    runners = {non_iid: _create_runner("wfl/DigitsNonIID-v0", 256, rounds=40)}
+    runners |= {name: _create_runner(f"wfl-bench/{name}-v0", 256, "best-rule") for name in TASKS}
+    references = dict.fromkeys(TASKS, "Scarce") | {"Scarce": non_iid}
+    runners[no_controls] = _create_runner(_SCARCE, 256, **_CELL)
+    runners[digits] = _create_runner("wfl/Digits-v0", 16, rounds=40)
+    for name, reference, env_id, num_envs, settings in [
+        ("Scarce, `randomize`", non_iid, _SCARCE, 256, {"randomize": {"radius": (300, 600)}}),
+        ("all seven controls", no_controls, _SCARCE, 256, _CELL | _ALL_CONTROLS),
+        ('Digits, `activation="relu"`', digits, "wfl/Digits-v0", 16, {"activation": "relu"}),
+        ("Digits, `hidden=(64, 32)`", digits, "wfl/Digits-v0", 16, {"hidden": (64, 32)}),
+    ]:
+        runners[name] = _create_runner(env_id, num_envs, rounds=40, **settings)
+        references[name] = reference
+    rates = measure_rates(runners)
+    for name, reference in references.items():
+        ratio = f"{rates[name] / rates[reference]:.2f}×"
+        yield {
+            "workload": name,
+            "rate": format_rate(rates[name]),
+            "beside": reference,
+            "ratio": ratio,
+        }

@@ -1,22 +1,27 @@
 """Printing the benchmarks' tables as Markdown."""
 
+import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from wfl_gym.utils.provenance import get_versions
 
 Row = dict[str, str]
+Table = Callable[[], Iterator[Row]]
 
 
-def print_tables(tables: list[Callable[[], Iterator[Row]]], names: list[str]) -> None:
-    """Run the tables that are named, or else all of them."""
-    by_name = {table.__name__: table for table in tables}
+def print_tables(tables: Sequence[Table], names: list[str], optional: Sequence[Table] = ()) -> None:
+    """Print the tables that are named, or else all but the `optional` ones.
+
+    A table's docstring is its heading, and then its caption.
+    """
+    by_name = {table.__name__: table for table in (*tables, *optional)}
     if not by_name.keys() >= set(names):
         sys.exit(f"the tables are: {', '.join(by_name)}")
-    print(get_versions())
-    for name in names or by_name:
-        print(f"\n{name}: {by_name[name].__doc__}\n")
-        print_rows(by_name[name]())
+    print(f"Versions: {', '.join(map(' '.join, get_versions().items()))}.")
+    for table in [by_name[name] for name in names] or tables:
+        print(f"\n### {inspect.getdoc(table)}\n")
+        print_rows(table())
 
 
 def print_rows(rows: Iterable[Row]) -> None:

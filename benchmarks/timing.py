@@ -1,5 +1,6 @@
 """Timing runners side by side."""
 
+import itertools
 import subprocess
 import sys
 import time
@@ -7,27 +8,32 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
+import numpy as np
 
 import wfl_agents
 
 # A runner does some work, and returns the rounds that it played and the seconds that count.
 Runner = Callable[[], tuple[int, float]]
 ADAPTERS = ("make", "make_vec", "SB3")
+_SLICE_COUNT = 8  # the calls in which an episode runner plays one episode
 
 
-def measure_rates(
-    runners: Mapping[Any, Runner], repeat_count: int = 3, min_seconds: float = 0.2
-) -> dict[Any, float]:
-    """Each runner's best rounds a second. They alternate, so all meet the same background load."""
-    best_rates = dict.fromkeys(runners, 0.0)
-    for _ in range(repeat_count):
+def measure_rates(runners: Mapping[Any, Runner], min_seconds: float = 0.6) -> dict[Any, float]:
+    """Each runner's rounds a second, over whole episodes that take about `min_seconds` or more.
+
+    The runners alternate in short slices, so all meet the same background load.
+    """
+    call_counts = dict.fromkeys(runners, 0)
+    for name, runner in runners.items():  # a warm-up, which sets the calls in a slice
+        seconds = 0.0
+        while seconds < min_seconds / _SLICE_COUNT:
+            seconds += runner()[1]
+            call_counts[name] += 1
+    totals = {name: np.zeros(2) for name in runners}
+    for _ in range(_SLICE_COUNT):
         for name, runner in runners.items():
-            total_rounds, total_seconds = 0, 0.0
-            while total_seconds < min_seconds:
-                rounds, seconds = runner()
-                total_rounds, total_seconds = total_rounds + rounds, total_seconds + seconds
-            best_rates[name] = max(best_rates[name], total_rounds / total_seconds)
-    return best_rates
+            totals[name] += np.sum([runner() for _ in range(call_counts[name])], axis=0)
+    return {name: float(rounds / seconds) for name, (rounds, seconds) in totals.items()}
 
 
 def create_timed_runner(function: Callable[[], Any], rounds: int = 1) -> Runner:
@@ -48,25 +54,36 @@ def make_env(adapter: str, env_id: str, num_envs: int, threads: int = 1, **setti
 
 
 def create_episode_runner(env: Any, policy: Callable[[Any], Any]) -> Runner:
-    """Whole episodes, with their resets and final tests. The policy's time is excluded."""
+    """Each call plays a slice of an episode, with any resets and final tests that fall in it.
+
+    The slices span `rounds` rounds and a reset, so episodes that a clock ends earlier are reset
+    within them too. The policy's time is excluded.
+    """
     inner, clock = env.unwrapped, time.perf_counter
-    rounds, is_sb3 = inner.scenario.rounds, hasattr(env, "step_wait")
+    is_sb3, is_single = hasattr(env, "step_wait"), isinstance(env, gymnasium.Env)
+    num_envs = 1 if is_single else inner.num_envs
+    # A vector env's step after the end of an episode is that env's reset.
+    resets_next_step = not (is_sb3 or is_single)
+    bounds = np.linspace(0, inner.scenario.rounds + resets_next_step, _SLICE_COUNT + 1).round()
+    step_counts, reset_count = itertools.cycle(np.diff(bounds).astype(int)), 0
     observation = env.reset() if is_sb3 else env.reset(seed=0)[0]
-    observation = env.step(policy(observation))[0]  # loads the compiled code
+    env.step(policy(observation))  # loads the compiled code
+    observation = env.reset() if is_sb3 else env.reset(seed=0)[0]
 
-    def run_episode() -> tuple[int, float]:
-        nonlocal observation
-        start, decision_seconds = clock(), 0.0
-        if not is_sb3:  # which resets by itself
-            observation = env.reset()[0]
-        for _ in range(rounds):
-            decision_start = clock()
+    def run_slice() -> tuple[int, float]:
+        nonlocal observation, reset_count
+        round_count, seconds = 0, 0.0
+        for _ in range(next(step_counts)):
             action = policy(observation)
-            decision_seconds += clock() - decision_start
-            observation = env.step(action)[0]
-        return rounds * getattr(inner, "num_envs", 1), clock() - start - decision_seconds
+            start = clock()
+            result = env.step(action)
+            observation = env.reset()[0] if is_single and result[2] else result[0]
+            seconds += clock() - start
+            round_count += num_envs - reset_count
+            reset_count = np.count_nonzero(result[2]) if resets_next_step else 0
+        return round_count, seconds
 
-    return run_episode
+    return run_slice
 
 
 def run_python(*arguments: str, **options: Any) -> tuple[float, str]:
