@@ -36,6 +36,22 @@ def build_cnn():
     )
 
 
+def build_pooled_cnn():
+    return nn.Sequential(
+        *(nn.Conv2d(1, 8, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(8, 8, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(8, 10)),
+    )
+
+
+def build_with_batch_norm(**options):
+    return build_with_layer(nn.BatchNorm1d(9, **options))
+
+
+def build_with_spatial_batch_norm():
+    layer = nn.BatchNorm1d(3, affine=False)
+    return build_with_layer(nn.Sequential(nn.Unflatten(1, (3, 3)), layer, nn.Flatten()))
+
+
 EPOCHS = {"local_epochs": 2, "batch_size": 64, "momentum": 0.5, "learning_rate_decay": 0.8}
 LOCAL_TRAINING = {
     "one step": {"learning_rate_decay": 0.9, "momentum": 0.5},
@@ -56,9 +72,10 @@ PATHS = {
         {"hidden": (9, 7), "activation": "gelu"},
         build_dense(64, 9, 7, 10, activation=nn.GELU),
     ),
+    "batch norm": ({"model": build_with_batch_norm, "learning_rate": 0.1}, build_with_batch_norm()),
     "one by one": (
-        {"model": lambda: build_with_layer(nn.BatchNorm1d(9, affine=False)), "learning_rate": 0.1},
-        build_with_layer(nn.BatchNorm1d(9, affine=False)),
+        {"model": build_with_spatial_batch_norm, "learning_rate": 0.1},
+        build_with_spatial_batch_norm(),
     ),
 }
 CASES = {
@@ -95,6 +112,7 @@ CASES = {
     ),
     "cnn": ("Digits", {"model": "cnn"}, build_cnn()),
     "cnn, several steps": ("DigitsNonIID", SEVERAL_STEPS | {"model": "cnn"}, build_cnn()),
+    "pooled cnn": ("Digits", {"model": build_pooled_cnn}, build_pooled_cnn()),
     "own regression": ("Regression", {"model": lambda: build_dense(1, 4, 1)}, build_dense(1, 4, 1)),
 }
 
@@ -130,7 +148,7 @@ def test_torch_fallback_above_memory_limit_has_same_initial_weights(monkeypatch)
     assert_same(builtin_env.simulator.engine.weights(), torch_env.simulator.engine.weights())
 
 
-@pytest.mark.parametrize("case", ["batched, one step", "batched, epochs"])
+@pytest.mark.parametrize("case", ["batched, one step", "batched, epochs", "batch norm, one step"])
 def test_results_do_not_depend_on_memory_budget(case, monkeypatch):
     monkeypatch.setitem(batching.MEMORY_BUDGETS, "cpu", 2**15)
     monkeypatch.setattr(minibatches, "_BLOCK_SIZE", 200)
@@ -144,6 +162,13 @@ def test_vectorized_convolutions_match_reference(case, monkeypatch):
     name, settings, model = CASES[case]
     assert make(name, **settings).simulator.engine.training.is_vectorized
     assert_rounds_match_reference(name, settings, model, round_count=2)
+
+
+@pytest.mark.parametrize("options", [{"affine": False}, {"momentum": None}], ids=str)
+def test_batch_norm_options_match_reference(options):
+    settings = {"model": lambda: build_with_batch_norm(**options), "learning_rate": 0.1}
+    assert make("Digits", **settings).simulator.engine.is_batched
+    assert_rounds_match_reference("Digits", settings, settings["model"](), round_count=2)
 
 
 def test_dropout_has_each_users_own_stream():

@@ -101,7 +101,13 @@ LAYERS = {
     "lstm": (Recurrent, True),
     "dropout": (lambda: nn.Dropout(0.5), False),
     "rare layer drop": (lambda: Lambda(lambda x: x * (torch.rand(()) > 1e-9)), False),
-    "batch norm": (lambda: nn.BatchNorm1d(9, track_running_stats=False), False),
+    "batch norm": (lambda: nn.BatchNorm1d(9, track_running_stats=False), True),
+    "batch norm, used twice": (lambda: nn.Sequential(*[nn.BatchNorm1d(9)] * 2), False),
+    "batch norm and batch mean": (
+        lambda: nn.Sequential(nn.BatchNorm1d(9), nn.ReLU(), GatedBatchMean()),
+        False,
+    ),
+    "batch norm and counter": (lambda: nn.Sequential(nn.BatchNorm1d(9), Counter()), False),
     "gated batch mean": (GatedBatchMean, False),
     "batch size": (lambda: Lambda(lambda x: x / len(x)), False),
     "counter": (Counter, False),
@@ -176,6 +182,28 @@ def test_batch_norm_uses_running_statistics_for_single_sample():
     assert actual == pytest.approx(expected, rel=1e-4)
     layer = nn.BatchNorm1d(4, track_running_stats=False)
     assert get_final_loss(model=lambda: build_model(copy.deepcopy(layer)), **settings) < 1
+
+
+@pytest.mark.parametrize("settings", [{}, {"local_epochs": 1, "batch_size": 4}])
+def test_batched_batch_norm_equals_sequential_with_single_samples(settings, monkeypatch):
+    def train_model():
+        env = make(
+            "Regression",
+            model=lambda: nn.Sequential(nn.Linear(8, 4), nn.BatchNorm1d(4), nn.Linear(4, 2)),
+            dataset=(FEATURES, LABELS),
+            samples=(1, 5, 8),
+            perfect_uplink=True,
+            rounds=2,
+            **settings,
+        )
+        collect_episode(env)
+        return env.simulator.engine
+
+    trainer = train_model()
+    assert trainer.is_batched
+    monkeypatch.setattr(torch_trainer, "find_batching", lambda *_, **__: None)
+    for name, expected in train_model().weights().items():
+        np.testing.assert_allclose(trainer.weights()[name], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(

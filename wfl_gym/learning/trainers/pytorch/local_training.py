@@ -50,7 +50,7 @@ def train_users(
     )
     row_count = len(envs) if coefficients is None else len(mask)
     result = trainer.get_parameters().new_zeros(row_count, trainer.parameter_count)
-    buffer_deltas = [torch.zeros_like(b) for b in global_buffers if not trainer.is_batched]
+    buffer_deltas = [torch.zeros_like(b) for b in global_buffers if trainer.averages_buffers]
     batch_sizes, step_counts = np.minimum(counts, trainer.max_batch_size), plan.step_counts[mask]
     is_flipped = trainer.state.is_corrupted[mask] & trainer.flips_labels
     for samples, members in split_users(trainer, trainer.training, counts, batch_sizes, is_flipped):
@@ -65,11 +65,14 @@ def train_users(
         else:
             _add_weighted_rows(trainer, result, chunk.envs, deltas, chunk.coefficients)
         for total, new, old in zip(buffer_deltas, buffers, global_buffers, strict=False):
-            start = old[chunk.envs]
-            changes = torch.where(new == start, 0, new - start)  # a constant may be infinite
+            changes = subtract_buffers(new, old[chunk.envs])
             _add_weighted_rows(trainer, total, chunk.envs, changes, chunk.fedavg_weights)
     updates.buffer_deltas = buffer_deltas
     return result
+
+
+def subtract_buffers(new: Tensor, old: Tensor) -> Tensor:
+    return torch.where(new == old, 0, new - old)  # a constant may be infinite
 
 
 def split_users(

@@ -88,6 +88,10 @@ class Network:
         targets = self.get_tensors()
         torch._foreach_copy_(targets, list(map(_cast_like, tensors, targets)))
 
+    def cast_buffers(self, buffers: Sequence[Tensor]) -> list[Tensor]:
+        """`buffers` in the module's dtypes. Those that already have them are not copied."""
+        return list(map(_cast_like, buffers, self.get_buffers()))
+
     def set_mode(self, is_training: bool) -> None:
         if self.module.training != is_training:
             self.module.train(is_training)

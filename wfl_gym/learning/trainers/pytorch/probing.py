@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from wfl_gym.learning.trainers.pytorch.batch_norm import GroupedBatchNorm, find_batch_norm_layers
 from wfl_gym.learning.trainers.pytorch.batching import BatchedNetwork, count_model_bytes
 from wfl_gym.learning.trainers.pytorch.network import Network
 from wfl_gym.learning.trainers.pytorch.runtime import seed_generators
@@ -26,6 +27,8 @@ class _Reference(NamedTuple):
     outputs: Tensor
     gradients: list[Tensor]  # of the sum of the users' mean losses; none in eval mode
     sample_bytes: int
+    has_batch_norm: bool
+    mean_buffers: list[Tensor]  # FedAvg of the users' buffers after the pass
 
 
 def probe_training_step(network: Network) -> bool:
@@ -78,7 +81,9 @@ def _select_batching(
 ) -> BatchedNetwork | None:
     for options in _list_options(network):
         batched = BatchedNetwork(
-            network, is_training, reference.sample_bytes, count_model_bytes(network), *options
+            *(network, is_training, reference.sample_bytes, count_model_bytes(network)),
+            reference.has_batch_norm,
+            *options,
         )
         with contextlib.suppress(Exception):
             if _matches_reference(batched, samples, reference):
@@ -96,7 +101,7 @@ def _list_options(network: Network) -> list[tuple[bool, bool]]:
 
 def _select_samples(network: Network) -> DeviceSamples:
     samples = select_probe_samples(network.population, sum(_USER_SIZES))
-    return DeviceSamples(*(tensor.to(network.device) for tensor in samples[:2]))
+    return DeviceSamples(samples.features.to(network.device), samples.targets.to(network.device))
 
 
 def _run_reference(
@@ -106,29 +111,52 @@ def _run_reference(
     buffers: list[Tensor],
     is_training: bool,
 ) -> _Reference | None:
-    """None if samples affect each other, or if a pass changes the module's tensors."""
-    network.load_tensors([*parameters, *buffers])
+    """None if samples affect each other or a pass changes a tensor, other than by batch norm."""
     network.set_mode(is_training)
     leaves, features = list(network.parameters.values()), samples.features
-    rows = torch.arange(len(features), device=network.device)
-    with torch.set_grad_enabled(is_training):
-        outputs = [network.compute_outputs(features[part]) for part in rows.split(_USER_SIZES)]
-        losses = list(map(samples.compute_losses, outputs, rows.split(_USER_SIZES)))
-        other_batch = network.compute_outputs(features[[0, -1]])
-        user_gradients = [
-            torch.autograd.grad(loss.mean(), leaves, materialize_grads=True)
-            for loss in losses * is_training
-        ]
-    is_unchanged = _are_equal(network.get_tensors(), [*parameters, *buffers])
+    layers = find_batch_norm_layers(network.module)
+    outputs, user_gradients, mean_buffers = (
+        [],
+        [],
+        [torch.zeros_like(b, dtype=torch.float64) for b in buffers if layers],
+    )
+    for rows in torch.arange(len(features), device=network.device).split(_USER_SIZES):
+        network.load_tensors([*parameters, *buffers])
+        with torch.set_grad_enabled(is_training):
+            outputs.append(network.compute_outputs(features[rows]))
+            if is_training:
+                loss = samples.compute_losses(outputs[-1], rows).mean()
+                user_gradients.append(torch.autograd.grad(loss, leaves, materialize_grads=True))
+        statistics = {id(buffer) for layer in layers for buffer in layer.buffers(recurse=False)}
+        pairs = zip(network.get_tensors(), [*parameters, *buffers], strict=True)
+        if not all(id(new) in statistics or torch.equal(new, old) for new, old in pairs):
+            return None
+        for mean, buffer in zip(mean_buffers, network.get_buffers(), strict=False):
+            mean += buffer.double() * (len(rows) / len(features))
     has_hooks = any(leaf._backward_hooks for leaf in leaves)
-    if has_hooks or not is_unchanged or not torch.equal(outputs[0][0], other_batch[0]):
+    if has_hooks or not _are_samples_independent(network, features, bool(layers)):
         return None
     gradients = list(map(torch.add, *user_gradients)) if is_training else []
     sample_bytes = _count_saved_bytes(network, features[:3]) - _count_saved_bytes(
         network, features[:2]
     )
     sample_bytes = max(sample_bytes, network.input_bytes) + 4 * outputs[0][0].nbytes
-    return _Reference(parameters, buffers, torch.cat(outputs), gradients, sample_bytes)
+    return _Reference(
+        parameters, buffers, torch.cat(outputs), gradients, sample_bytes, bool(layers), mean_buffers
+    )
+
+
+def _are_samples_independent(network: Network, features: Tensor, has_batch_norm: bool) -> bool:
+    """Whether three samples' outputs are bitwise independent of a fourth, which is padding."""
+    groups = torch.tensor([[1, 1, 1, 0]], dtype=network.dtype, device=network.device)
+    outputs = []
+    for last_row in (3, 4):
+        with (
+            torch.set_grad_enabled(network.module.training),
+            GroupedBatchNorm(groups) if has_batch_norm else contextlib.nullcontext(),
+        ):
+            outputs.append(network.compute_outputs(features[[0, 1, 2, last_row]])[:3])
+    return torch.equal(*outputs)
 
 
 def _count_saved_bytes(network: Network, features: Tensor) -> int:
@@ -155,14 +183,24 @@ def _matches_reference(
             for tensors in (reference.parameters, reference.buffers)
         )
         rows = torch.arange(sum(_USER_SIZES), device=device).expand(model_count, -1)
-        outputs = batched.compute_outputs(parameters, buffers, samples.features, rows)
-        if not _are_close([outputs[-1]], [reference.outputs]):
-            return False
+        groups = None
+        if batched.has_batch_norm:
+            groups = torch.block_diag(*map(torch.ones, _USER_SIZES))
+            groups = groups.to(device, batched.network.dtype).expand(model_count, -1, -1)
+        else:
+            outputs = batched.compute_outputs(parameters, buffers, samples.features, rows)
+            if not _are_close([outputs[-1]], [reference.outputs]):
+                return False
         if batched.is_training:
             weights = torch.tensor([sample_weights] * model_count, device=device)
-            gradients = batched.compute_gradients(parameters, buffers, samples, rows, weights)
+            gradients = batched.compute_gradients(
+                parameters, buffers, samples, rows, weights, groups
+            )
             if not _are_close([gradient[-1] for gradient in gradients], reference.gradients):
                 return False
+        pairs = zip(buffers, reference.mean_buffers, strict=False)
+        if not all(_are_close([buffer[-1]], [mean]) for buffer, mean in pairs):
+            return False
     return True
 
 

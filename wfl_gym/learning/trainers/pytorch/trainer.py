@@ -56,6 +56,7 @@ class TorchTrainer(Trainer):
         training: The runner of users' models in train mode.
         evaluation: The runner of the global models in eval mode.
         is_batched: Whether `training` may batch users and samples.
+        averages_buffers: Whether there are buffers that `training` may change.
     """
 
     def __init__(self, scenario: Scenario, population: Population) -> None:
@@ -77,6 +78,12 @@ class TorchTrainer(Trainer):
                 for is_training in (True, False)
             )
         self.is_batched = isinstance(self.training, BatchedNetwork)
+        self._has_batch_norm = (
+            isinstance(self.training, BatchedNetwork) and self.training.has_batch_norm
+        )
+        self.averages_buffers = bool(network.buffer_names) and (
+            self._has_batch_norm or not self.is_batched
+        )
         self.backend = select_backend(network.dtype, self.device)
 
     def isolate_runtime(self) -> contextlib.AbstractContextManager[None]:
@@ -109,7 +116,7 @@ class TorchTrainer(Trainer):
 
     @_run_isolated
     def update_model(self, parameters: DeviceArray, updates: Any) -> None:
-        if not self.is_batched and self.network.buffer_names:
+        if self.averages_buffers:
             if updates.buffer_deltas is None:
                 self.sum_deltas(
                     updates, compute_fedavg_weights(updates.sample_counts, updates.mask)
@@ -122,7 +129,7 @@ class TorchTrainer(Trainer):
     def sum_deltas(self, updates: LazyUpdates, coefficients: FloatArray) -> DeviceArray:
         if self._is_one_gradient(updates):
             scales = -self.get_learning_rates()[:, None] * coefficients / updates.sample_counts
-            return self._to_backend(self._sum_gradients(np.where(updates.mask, scales, 0)))
+            return self._to_backend(self._sum_gradients(updates, np.where(updates.mask, scales, 0)))
         return self._to_backend(local_training.train_users(self, updates, coefficients))
 
     @_run_isolated
@@ -268,7 +275,12 @@ class TorchTrainer(Trainer):
 
     def _is_one_gradient(self, updates: LazyUpdates) -> bool:
         """Whether each Δ_i is a weighted sum of per-sample gradients at the global model."""
-        return self.takes_one_full_step and updates.is_standard and self.is_batched
+        return (
+            self.takes_one_full_step
+            and updates.is_standard
+            and isinstance(self.training, BatchedNetwork)
+            and self.training.can_group_users(updates.sample_counts * updates.mask)
+        )
 
     def _to_backend(self, tensor: Tensor) -> DeviceArray:
         return tensor if self.backend.torch_device else tensor.numpy()
@@ -294,15 +306,16 @@ class TorchTrainer(Trainer):
         """The parameters of `models` (…, P), and the buffers of their `envs`."""
         return self.network.split_parameters(models), [b[envs] for b in self.get_buffers()]
 
-    def _sum_gradients(self, user_weights: FloatArray) -> Tensor:
+    def _sum_gradients(self, updates: LazyUpdates, user_weights: FloatArray) -> Tensor:
         """(B, P) The gradients of the sum of the losses of all samples, each times its user's entry
-        of `user_weights` (B, U). Samples of weight 0 are skipped."""
+        of `user_weights` (B, U). Under batch norm, this also sets `updates.buffer_deltas`."""
         batched, arrays = cast(BatchedNetwork, self.training), self.state.trainer_arrays
-        counts = self.state.sample_counts * (user_weights != 0)
+        is_trained = updates.mask if self.averages_buffers else user_weights != 0
+        counts, user_ranks = self.state.sample_counts * is_trained, is_trained.cumsum(axis=1)
         totals = counts.sum(axis=1)
         order = np.argsort(-totals, kind="stable")[: np.count_nonzero(totals)]
-        envs, ends, weights = runtime.upload_arrays(
-            self.device, order, counts[order].cumsum(axis=1), user_weights[order]
+        envs, ends, weights, ranks = runtime.upload_arrays(
+            self.device, order, counts[order].cumsum(axis=1), user_weights[order], user_ranks[order]
         )
         # Position j among an env's selected samples belongs to the first user whose end exceeds j.
         positions = torch.arange(totals.max(), device=self.device)
@@ -312,13 +325,25 @@ class TorchTrainer(Trainer):
         shifts = arrays["offsets"][envs, 1:] - ends
         rows = arrays["rows"][envs[:, None], positions + shifts.gather(1, users)]
         weights = weights.to(self.network.dtype).gather(1, users) * is_sample
-        sums = torch.zeros_like(self.get_parameters())
+        sums, groups = torch.zeros_like(self.get_parameters()), None
+        updates.buffer_deltas = [
+            torch.zeros_like(b) for b in self.get_buffers() if self.averages_buffers
+        ]
         for part in batched.split_models(totals[order]):
             window = part, slice(totals[order[part.start]])
+            if self._has_batch_norm:
+                sample_ranks = ranks[part].gather(1, users[window]) * is_sample[window]
+                group_ranks = torch.arange(1, user_ranks[order[part]].max() + 1, device=self.device)
+                groups = (sample_ranks[:, None] == group_ranks[:, None]).to(self.network.dtype)
+            parameters, buffers = self._select_models(envs[part])
             gradients = batched.compute_gradients(
-                *self._select_models(envs[part]), self.data.train, rows[window], weights[window]
+                parameters, buffers, self.data.train, rows[window], weights[window], groups
             )
             sums[envs[part]] = torch.cat([g.reshape(len(g), -1) for g in gradients], 1)
+            for delta, new, old in zip(
+                updates.buffer_deltas, buffers, self.get_buffers(), strict=False
+            ):
+                delta[envs[part]] = local_training.subtract_buffers(new, old[envs[part]])
         return sums
 
     def _iterate_outputs(
