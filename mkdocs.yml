@@ -23,6 +23,7 @@ nav:
       - radio.md
       - controls.md
       - algorithms.md
+      - several-models.md
       - data.md
       - own-model.md
       - extending.md

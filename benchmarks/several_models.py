@@ -20,9 +20,9 @@ TIMED_METHODS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "pfedme": ({"personalization": "pfedme"}, {"local_steps": 5}),
     "fine-tune": ({"personalization": "fine-tune"}, {}),
     "local": ({"personalization": "local"}, {"local_steps": 3}),
-    # The users train 320 samples and the server 2,000. The teachers' forward passes are extra.
+    # The users train 320 samples and the server 1,920. The teachers' forward passes are extra.
     "feddf": (
-        {"aggregator": "feddf:proxy_samples=400", "samples": 64},
+        {"aggregator": "feddf:proxy_samples=384", "samples": 64},
         {"samples": 64, "local_steps": 7},
     ),
     "median": ({"aggregator": "median"}, {}),

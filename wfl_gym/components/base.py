@@ -1,9 +1,10 @@
 """The base class of the simulator's pluggable stages."""
 
 import copy
+import inspect
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
@@ -175,6 +176,13 @@ class Component:
     def validate_result(self, result: Any, *arguments: Any) -> Any:
         """The result of a user's `method_name` for `arguments`, checked and converted."""
         return result
+
+
+def is_overridden(method: Callable[..., Any], base: type) -> bool:
+    """Whether a component's `method`, which may be decorated, is not that of its `base` class."""
+    function = inspect.unwrap(method)
+    function = getattr(function, "__func__", function)
+    return function is not getattr(base, function.__name__, None)
 
 
 def validate_array(result: Any, env_shape: tuple[int, ...], num_envs: int) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from wfl_gym import extra_observations as extras
-from wfl_gym.components.base import Component, ModelInfo
+from wfl_gym.components.base import Component, ModelInfo, is_overridden
 from wfl_gym.components.binding import Binder
 from wfl_gym.components.control import Control
 from wfl_gym.components.specs import create_component
@@ -187,14 +187,7 @@ class Blueprint:
         parts = {key: binder.configure(scenario) for key, binder in self.binders.items()}
         for part in parts.values():
             part.check_scenario()
-        parts["aggregator"].check_compressor(parts.get("compressor"))
-        if not scenario.resources.divides_band and scenario.bandwidth_allocator != "equal":
-            raise ValueError('bandwidth_allocator needs multiple_access="fdma"')
-        if scenario.is_asynchronous and has_server_cost(scenario, parts["aggregator"]):
-            raise ValueError(
-                "backhaul_delay, backhaul_energy and an aggregator's compute_server_cost need "
-                "synchronous timing: an asynchronous step lasts round_period"
-            )
+        _check_combinations(scenario, parts)
         downlink_bits = scenario.packet_bits * parts["aggregator"].payload_factor
         ratios = _compute_compression_ratios(scenario, parts.get("compressor"))
         spaces, shared_keys = {}, ["progress"]
@@ -268,6 +261,25 @@ def _create_components(scenario: Scenario, traces: dict[str, FloatArray]) -> dic
     keys = [key for key, value in is_observed.items() if value]
     keys += [key for part in components.values() for key in part.builtin_observations]
     return components | {key: extras.IMPLIED_OBSERVATIONS[key]() for key in keys}
+
+
+def _check_combinations(scenario: ResolvedScenario, parts: dict[str, Any]) -> None:
+    """The checks that concern more than one component."""
+    aggregator, method = parts["aggregator"], parts.get("personalization")
+    aggregator.check_compressor(parts.get("compressor"))
+    if not scenario.resources.divides_band and scenario.bandwidth_allocator != "equal":
+        raise ValueError('bandwidth_allocator needs multiple_access="fdma"')
+    if scenario.is_asynchronous and has_server_cost(scenario, aggregator):
+        raise ValueError(
+            "backhaul_delay, backhaul_energy and an aggregator's compute_server_cost need "
+            "synchronous timing: an asynchronous step lasts round_period"
+        )
+    corrects_gradients = is_overridden(aggregator.compute_gradient_correction, Aggregator)
+    if corrects_gradients and method is not None and method.replaces_updates:
+        raise ValueError(
+            f"personalization={scenario.personalization!r} replaces local SGD, whose gradients "
+            f"aggregator={scenario.aggregator!r} corrects"
+        )
 
 
 def _is_builtin(setting: str, component: Component) -> bool:

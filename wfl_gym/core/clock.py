@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wfl_gym.components.base import is_overridden
 from wfl_gym.hierarchy import is_cloud_round
 from wfl_gym.learning.aggregation import Aggregator
-from wfl_gym.mdp.scheduling import Scheduler, is_overridden
+from wfl_gym.mdp.scheduling import Scheduler
 from wfl_gym.radio.links.model import Workload, read_broadcast, to_matrix
 from wfl_gym.radio.links.request import LinkRequest
 from wfl_gym.radio.radio import Radio, find_users_able_to_train

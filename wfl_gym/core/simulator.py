@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from wfl_gym.components.base import is_overridden
 from wfl_gym.core.builder import Blueprint
 from wfl_gym.core.clock import RoundClock
 from wfl_gym.core.recorder import RoundRecorder
@@ -21,7 +22,7 @@ from wfl_gym.learning.trainers.base import count_local_steps, count_samples_proc
 from wfl_gym.learning.updates import AnalogUpdates, ClientUpdates
 from wfl_gym.mdp.layout import Action
 from wfl_gym.mdp.observations import Observer
-from wfl_gym.mdp.scheduling import Scheduler, is_overridden
+from wfl_gym.mdp.scheduling import Scheduler
 from wfl_gym.radio.channels.base import ChannelEffect
 from wfl_gym.radio.multiple_access import MultipleAccess
 from wfl_gym.radio.radio import Radio

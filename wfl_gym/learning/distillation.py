@@ -1,5 +1,6 @@
 """Fitting a model to an ensemble's mean logits on unlabelled samples."""
 
+import copy
 import math
 
 import numpy as np
@@ -62,7 +63,10 @@ def distill_models(
     batches = [(proxy_rows[envs, part], probabilities[:, part]) for part in parts] * options.epochs
     # The moments are stored without their factors 1 − β, which saves passes over the parameters.
     change, first_moment, second_moment = backend.create_zeros(3, *students.shape)
+    trainer, episode = copy.copy(trainer), trainer.episode
     for step, (rows, targets) in enumerate(batches):
+        # A model's random layers draw from the keys, so each step needs its own.
+        trainer.episode = episode._replace(keys=abs(streams.fold_keys(episode.keys, step)))
         gradients = trainer.compute_distillation_gradients(
             students + change, envs, rows, targets, options.temperature
         )

@@ -61,18 +61,20 @@ class PersonalModels(Component):
     def compute_losses(self, trainer: Trainer) -> FloatArray:
         """(B, U) Each model's mean loss on its user's samples, with their true labels."""
         state = self.state
-        for mask, is_personal in ((~state.is_loss_current, True), (~state.has_model, False)):
-            envs, users = (mask & (state.has_model == is_personal)).nonzero()
-            if not len(envs):
-                continue
-            models, indices = trainer.state.parameters, envs
-            if is_personal:
-                models = state.models[self.to_device(envs), self.to_device(users)]
-                indices = np.arange(len(envs))
-            losses = trainer.evaluate_users(models, indices, envs, users, np.zeros(len(envs), bool))
-            state.loss[envs, users] = np.fmin(losses[0], trainer.population.loss_cap).clip(0)
+        if (mask := state.has_model & ~state.is_loss_current).any():
+            models = state.models[find_packed_indices(mask, trainer.backend)]
+            self._evaluate_models(trainer, mask, models, np.arange(len(models)))
+        if (mask := ~state.has_model).any():
+            self._evaluate_models(trainer, mask, trainer.state.parameters, mask.nonzero()[0])
         state.is_loss_current = state.has_model
         return state.loss
+
+    def _evaluate_models(
+        self, trainer: Trainer, mask: BoolArray, models: DeviceArray, model_indices: IntArray
+    ) -> None:
+        is_flipped = np.zeros(len(model_indices), bool)
+        losses = trainer.evaluate_users(models, model_indices, *mask.nonzero(), is_flipped)[0]
+        self.state.loss[mask] = np.fmin(losses, trainer.population.loss_cap).clip(0)
 
     def compute_accuracies(self, trainer: Trainer, env_indices: IntArray) -> FloatArray:
         """(len(env_indices), U) Each model's accuracy on its user's test set."""

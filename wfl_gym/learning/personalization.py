@@ -54,7 +54,7 @@ class TrainingUsers:
         rates = self.learning_rates
         if learning_rate is not None:
             rates = np.full(rates.shape, learning_rate, float)
-        plan = LocalPlan(rates, int(pass_count) * self.step_counts, strength, start)
+        plan = LocalPlan(rates, int(pass_count) * self.step_counts, float(strength), start)
         return self.run_plan(self.mask, plan, center)
 
     @allow_divergence
@@ -65,10 +65,10 @@ class TrainingUsers:
             raise ValueError(
                 f"it trains for more than the pass_count={self._pass_count} that the users pay for"
             )
-        start: Any = plan.start
+        start, trainer = self._trainer.backend.to_device(plan.start), self._trainer
         # The trainer's proximal term is about `start`, and the rest is a constant gradient.
         correction = None if center is None else plan.proximal * (start - center)
-        return start + self._trainer.train_clients(mask, correction, plan).compute_packed_deltas()
+        return start + trainer.train_clients(mask, correction, plan).compute_packed_deltas()
 
 
 class Personalization(Component):
@@ -96,15 +96,19 @@ class Personalization(Component):
     def check_scenario(self) -> None:
         scenario = self.scenario
         self.check_constant_buffers("personalization")
-        if self.phase not in ("round", "final", "isolated") or self.pass_count < 1:
+        is_count = isinstance(self.pass_count, int) and self.pass_count >= 1
+        if self.phase not in ("round", "final", "isolated") or not is_count:
             raise ValueError(
-                f"personalization has phase={self.phase!r} and pass_count={self.pass_count}; "
-                'expected "round", "final" or "isolated", and at least 1'
+                f"personalization has phase={self.phase!r} and pass_count={self.pass_count!r}; "
+                'expected "round", "final" or "isolated", and a positive integer'
             )
         conflicts: dict[str, Any] = {}
         if self.phase == "final":
             reason = "it trains after the last round, when no budget is left"
-            conflicts = {name: getattr(scenario, name) for name in _BUDGET_SETTINGS}
+            conflicts = {
+                "time_limit": scenario.time_limit,
+                "total_energy_limit": scenario.total_energy_limit,
+            }
         elif self.phase == "isolated":
             reason = "its users never communicate"
             conflicts = {
@@ -118,7 +122,6 @@ class Personalization(Component):
             conflicts = {
                 "momentum": scenario.momentum,
                 "proximal": scenario.proximal,
-                'aggregator="scaffold"': scenario.aggregator == "scaffold",
                 "update_norm": "update_norm" in (scenario.extra_observations or ()),
             }
         for name, is_set in conflicts.items():
@@ -139,9 +142,6 @@ class Personalization(Component):
             if shape != expected_shape:
                 raise ValueError(f"{name} is {shape}; expected an array of shape {expected_shape}")
         return self.to_device(result)
-
-
-_BUDGET_SETTINGS = ("time_limit", "total_energy_limit")
 
 
 class Ditto(Personalization):

@@ -1,12 +1,10 @@
 """Converting a decoded action to the round's schedule."""
 
-import inspect
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from wfl_gym.components.base import Component
+from wfl_gym.components.base import Component, is_overridden
 from wfl_gym.mdp.layout import Action, ActionLayout
 from wfl_gym.radio.links.model import Workload
 from wfl_gym.radio.links.query import find_assigned_users
@@ -37,9 +35,11 @@ class Scheduler:
         self.layout, self.state, self.radio = layout, state, radio
         self._controllers = [c for c in components if is_overridden(c.apply_controls, Component)]
         scheme = radio.query.multiple_access
-        self._uses_observed_links = not (self._controllers or is_overridden(scheme.divide_band))
+        self._uses_observed_links = not (
+            self._controllers or is_overridden(scheme.divide_band, MultipleAccess)
+        )
         self._are_links_independent = not (
-            radio.has_dependent_losses or is_overridden(scheme.adjust_transmissions)
+            radio.has_dependent_losses or is_overridden(scheme.adjust_transmissions, MultipleAccess)
         )
         self.request = LinkRequest()
         self.workload: Workload | None = None
@@ -130,12 +130,6 @@ class Scheduler:
         ranks = _count_occurrences(np.take_along_axis(assignment, order, axis=1), users)
         np.put_along_axis(is_repeated, order, ranks > 0, axis=1)
         return np.where(is_repeated, users, assignment), is_repeated.sum(axis=1)
-
-
-def is_overridden(method: Callable[..., Any], base: type = MultipleAccess) -> bool:
-    function = inspect.unwrap(method)
-    function = getattr(function, "__func__", function)
-    return function is not getattr(base, function.__name__, None)
 
 
 def _count_occurrences(assignment: IntArray, user_count: int) -> IntArray:

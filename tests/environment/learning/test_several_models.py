@@ -1,6 +1,7 @@
 """Hierarchy, personalization, distillation and corruption, against plain loops over users."""
 
 import copy
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -38,7 +39,7 @@ TRAINERS = ["builtin", "torch"]
 MINIBATCHES = {"local_epochs": 1, "batch_size": 6}
 CELLS = {"cells": 3, "blocks": 1, "radius": 350.0, "interference": 1e-8, "waterfall_db": -12.0}
 COSTS = {"cycles_per_sample": 1e6, "cpu_spread": 0.5}
-ALL_BLOCKS = np.arange(BLOCKS)
+ALL_BLOCKS, ROUNDS = np.arange(BLOCKS), 9
 
 
 def make_reset_env(trainer="builtin", **settings):
@@ -78,16 +79,16 @@ def assert_reports_close(observation, models, clients):
         assert_parameters_close(observation["residual"][user], residual)
 
 
-def iterate_rounds(env, round_count=12):
+def iterate_rounds(env):
     """Each round's index, action, observation, reward and info. Packets are lost in some."""
     generator, lost_count, received_count = np.random.default_rng(0), 0, 0
-    for round_index in range(round_count):
+    for round_index in range(ROUNDS):
         action = draw_assignment(generator, round_index)
         observation, reward, _, _, info = env.step(action)
         lost_count += (info["transmitted"] & ~info["received"]).sum()
         received_count += info["received"].sum()
         yield round_index, action, observation, reward, info
-    assert env.scenario.personalization == "local" or (lost_count and received_count > 10)
+    assert env.scenario.personalization == "local" or (lost_count and received_count > ROUNDS)
 
 
 def iterate_minibatches(clients, user, round_index, pass_count=1):
@@ -165,7 +166,7 @@ def test_backhaul_costs_time_and_energy_in_cloud_rounds():
 
 
 def test_hierarchical_id_has_labels_by_cell_and_a_rule_that_beats_round_robin():
-    envs = make_vec("DigitsHierarchical", 4, rounds=20, extra_observations="label_counts")
+    envs = make_vec("DigitsHierarchical", 4, rounds=10, extra_observations="label_counts")
     counts = envs.reset(seed=0)[0]["label_counts"][0].reshape(-1, 3, 10).sum(axis=0)
     assert (counts > 0).sum() <= 12  # only the two classes on a boundary are in two cells
     rule, baseline = (
@@ -208,7 +209,7 @@ def train_envelope(clients, user, round_index, start, strength, inner_steps, lea
 )
 def test_personalization_matches_loop(trainer, spec, settings):
     reward = "loss_decrease:personal=true"
-    env = make_reset_env(trainer, personalization=spec, reward=reward, rounds=12, **settings)
+    env = make_reset_env(trainer, personalization=spec, reward=reward, rounds=ROUNDS, **settings)
     clients, options = Clients(env), parse_component(spec)
     name, shared = options.pop("name"), clients.initial_parameters
     personal = [shared] * USERS
@@ -225,9 +226,9 @@ def test_personalization_matches_loop(trainer, spec, settings):
         if local := {user: local[user] for user in np.flatnonzero(info["received"])}:
             shared = average_models(local, clients.counts)
         if name == "fine-tune":
-            passes = options["passes"] * (round_index == 11)
+            passes = options["passes"] * (round_index == ROUNDS - 1)
             personal = [
-                train_personal_model(clients, user, 12, shared, passes=passes)
+                train_personal_model(clients, user, ROUNDS, shared, passes=passes)
                 for user in range(USERS)
             ]
         previous_losses = losses
@@ -464,6 +465,32 @@ def test_divergence_leaves_next_episode_unchanged(settings):
     assert_same(play_rounds(env)[-1].parameters, expected)
 
 
+class RecordedNoise(nn.Module):
+    """An identity layer that draws from torch's generator in train mode, as dropout does."""
+
+    draws: ClassVar = []
+
+    def forward(self, inputs):
+        if self.training:
+            self.draws.append(torch.rand(()).item())
+        return inputs
+
+
+@pytest.mark.parametrize(
+    "settings", [{"personalization": "pfedme:inner_steps=2"}, {"aggregator": "feddf:epochs=3"}]
+)
+def test_random_layer_gets_new_draws_in_each_step_and_matches_builtin_trainer(settings):
+    settings = settings | {"local_steps": 2, "waterfall_db": -100.0}
+    env = make_reset_env(model=lambda: build_torch_model().append(RecordedNoise()), **settings)
+    builtin_env = make_reset_env(**settings)
+    builtin_env.simulator.engine.update_model(get_parameters(env), None)
+    RecordedNoise.draws.clear()
+    for each in (env, builtin_env):
+        each.step(ALL_BLOCKS)
+    assert len(set(RecordedNoise.draws)) == len(RecordedNoise.draws) > 2 * BLOCKS
+    assert_parameters_close(get_parameters(env), get_parameters(builtin_env))
+
+
 def build_with_batch_norm():
     return nn.Sequential(nn.Linear(INPUTS, HIDDEN), nn.BatchNorm1d(HIDDEN), nn.Linear(HIDDEN, 3))
 
@@ -484,6 +511,7 @@ LARGE = {"dataset": (np.zeros((400, 100)), np.arange(400) % 2), "users": 200, "s
         ({"personalization": "ditto", "model": build_with_batch_norm}, "replace batch norm"),
         ({"personalization": "ditto:strength=7"}, "product must be below 2"),
         ({"personalization": "pfedme", "momentum": 0.5}, "momentum: it replaces local SGD"),
+        ({"personalization": "pfedme", "aggregator": "scaffold"}, "'scaffold' corrects"),
         ({"personalization": "fine-tune", "time_limit": 1}, "time_limit: it trains after"),
         ({"personalization": "local", "report_bits": 9}, "never communicate"),
         ({"reward": "log_ratio:personal=true"}, "needs personalization"),

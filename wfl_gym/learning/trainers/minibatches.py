@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from wfl_gym.learning.trainers.base import LocalPlan, Trainer
-from wfl_gym.utils import stream_ids
+from wfl_gym.utils import stream_ids, streams
 from wfl_gym.utils.arrays import IntArray
 from wfl_gym.utils.jit import kernel
 from wfl_gym.utils.streams import derive_state, draw_uniform_at, fold_in
@@ -38,6 +38,14 @@ def draw_minibatch(
             other = index + int(draw_uniform_at(state, index) * (count - index))
             rows[index], rows[other] = rows[other], rows[index]
     return start, min(start + batch_size, count)
+
+
+def draw_seeds(trainer: Trainer, envs: IntArray, users: IntArray, step: int = 0) -> Iterator[int]:
+    """For N users, the seed of a model's random layers, such as dropout, from `step` onwards."""
+    keys, round_indices = trainer.episode.keys[envs], trainer.episode.round_index[envs]
+    for key, *indices in zip(keys, round_indices, users, strict=True):
+        indices += [step] * (step > 0)
+        yield streams.draw_key(streams.make_generator(key, stream_ids.LOCAL_TRAINING, *indices))
 
 
 def draw_minibatch_blocks(

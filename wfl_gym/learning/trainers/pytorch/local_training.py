@@ -10,13 +10,12 @@ from torch import Tensor
 
 from wfl_gym.learning.aggregation import compute_fedavg_weights
 from wfl_gym.learning.trainers.base import LazyUpdates, LocalPlan
-from wfl_gym.learning.trainers.minibatches import draw_minibatch_blocks
+from wfl_gym.learning.trainers.minibatches import draw_minibatch_blocks, draw_seeds
 from wfl_gym.learning.trainers.pytorch.batching import BatchedNetwork
 from wfl_gym.learning.trainers.pytorch.local_sgd import LocalSGD
 from wfl_gym.learning.trainers.pytorch.runtime import upload_arrays
 from wfl_gym.learning.trainers.pytorch.samples import DeviceSamples
 from wfl_gym.learning.trainers.pytorch.sequential import RandomState, SequentialNetwork
-from wfl_gym.utils import stream_ids, streams
 from wfl_gym.utils.arrays import Array, BoolArray, FloatArray, IntArray
 
 if TYPE_CHECKING:
@@ -126,7 +125,9 @@ def _train_chunk(
         learning_rates=chunk.learning_rates.to(network.dtype),
         proximal=plan.proximal,
     )
-    random_states = [] if trainer.is_batched else draw_seeds(trainer, envs, users)
+    random_states: list[RandomState] = (
+        [] if trainer.is_batched else [*draw_seeds(trainer, envs, users, plan.fixed_step)]
+    )
     for block in itertools.chain([first_block], blocks):
         rows, limits = tensors[:2] if block is first_block else upload_arrays(device, *block)
         for step, sizes in enumerate(block[1]):
@@ -143,14 +144,6 @@ def _train_chunk(
                 )
             optimizer.step(gradients)
     return chunk, local.sub_(start), buffers
-
-
-def draw_seeds(trainer: "TorchTrainer", envs: IntArray, users: IntArray) -> list[RandomState]:
-    keys, round_indices = trainer.episode.keys[envs], trainer.episode.round_index[envs]
-    return [
-        streams.draw_key(streams.make_generator(key, stream_ids.LOCAL_TRAINING, round_index, user))
-        for key, round_index, user in zip(keys, round_indices, users, strict=True)
-    ]
 
 
 def _add_weighted_rows(

@@ -14,6 +14,7 @@ from wfl_gym.learning.partitions.population import Population
 from wfl_gym.learning.trainers import dense
 from wfl_gym.learning.trainers.base import LazyUpdates, Trainer
 from wfl_gym.learning.trainers.loss_samples import count_loss_samples, draw_loss_samples
+from wfl_gym.learning.trainers.minibatches import draw_seeds
 from wfl_gym.learning.trainers.pytorch import local_training, runtime
 from wfl_gym.learning.trainers.pytorch.batching import BatchedNetwork
 from wfl_gym.learning.trainers.pytorch.network import Network
@@ -206,8 +207,8 @@ class TorchTrainer(Trainer):
             arguments = *self._split_models(models[part], env_tensor[part]), samples, positions
             if isinstance(runner, SequentialNetwork):
                 server_indices = np.full(len(features), self.scenario.users)
-                seeds = local_training.draw_seeds(self, envs[part], server_indices)
-                gradients = runner.compute_gradients(*arguments, sizes, seeds)
+                seeds = draw_seeds(self, envs[part], server_indices)
+                gradients = runner.compute_gradients(*arguments, sizes, [*seeds])
             else:
                 weights = models.new_full(positions.shape, 1 / rows.shape[1])
                 gradients = runner.compute_gradients(*arguments, weights)
