@@ -51,7 +51,7 @@ def compare_step_rates() -> Iterator[Row]:
         row = {"method": f"`{label}`", "FedAvg's `local_steps`": str(pair[1].get("local_steps", 1))}
         for interface in ("make", "make_vec"):
             runners = {i: create_runner(interface, settings) for i, settings in enumerate(pair)}
-            rate, fedavg_rate = measure_rates(runners, 3, 0.1).values()
+            rate, fedavg_rate = measure_rates(runners, 0.4).values()
             row[f"`{interface}`"] = f"{format_rate(rate)} ({rate / fedavg_rate:.0%})"
         yield row
 
