@@ -16,10 +16,12 @@ FIELDS_INTRODUCTION = f"""# Fields
 
 {NOTICE}
 
-Every field that [a component](extending.md) receives. B counts the envs of the call, U users,
-S stations, R a station's blocks, C the entries of an assignment, and P trainable parameters. Under
-FDMA and over the air, a user has `resources.column_count` equal links in place of C. A ratio is
-linear, never in dB. [The API](api.md#components) has the arguments that are plain arrays.
+Every field that [a component](extending.md) receives. [The API](api.md#components) has the
+arguments that are plain arrays. A ratio is linear, never in dB.
+
+B counts the envs of the call, U users, S stations, R a station's blocks, C the entries of an
+assignment, and P trainable parameters. N counts a record's users over all envs, or alternative
+assignments. Under FDMA and over the air, a user has `resources.column_count` links in place of C.
 """
 API_INTRODUCTION = f"""# API
 
