@@ -306,7 +306,7 @@ class FedDF(Aggregator):
     def aggregate_updates(self, updates: ClientUpdates, uplink: UplinkResult) -> DeviceArray:
         trainer: Any = updates.context
         rows = self.state.proxy_rows
-        for env_index in np.flatnonzero(rows[:, 0] < 0):
+        for env_index in np.flatnonzero(rows[:, 0] < 0).tolist():
             rows[env_index] = draw_proxy_rows(trainer, env_index, rows.shape[1])
         teachers = updates.compute_packed_deltas() + updates.parameters[updates.packed_indices[0]]
         delta = updates.compute_weighted_sum(

@@ -66,7 +66,7 @@ def distill_models(
     trainer, episode = copy.copy(trainer), trainer.episode
     for step, (rows, targets) in enumerate(batches):
         # A model's random layers draw from the keys, so each step needs its own.
-        trainer.episode = episode._replace(keys=abs(streams.fold_keys(episode.keys, step)))
+        trainer.episode = episode._replace(keys=episode.keys ^ step)
         gradients = trainer.compute_distillation_gradients(
             students + change, envs, rows, targets, options.temperature
         )

@@ -72,8 +72,8 @@ class PersonalModels(Component):
     def _evaluate_models(
         self, trainer: Trainer, mask: BoolArray, models: DeviceArray, model_indices: IntArray
     ) -> None:
-        is_flipped = np.zeros(len(model_indices), bool)
-        losses = trainer.evaluate_users(models, model_indices, *mask.nonzero(), is_flipped)[0]
+        (envs, users), is_flipped = mask.nonzero(), np.zeros(len(model_indices), bool)
+        losses = trainer.evaluate_users(models, model_indices, envs, users, is_flipped)[0]
         self.state.loss[mask] = np.fmin(losses, trainer.population.loss_cap).clip(0)
 
     def compute_accuracies(self, trainer: Trainer, env_indices: IntArray) -> FloatArray:

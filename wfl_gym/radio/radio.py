@@ -86,7 +86,7 @@ class Radio:
         self._home_positions = self._stations[layout.get_home_stations(scenario)]
         self._interference = np.tile(layout.get_block_interference(scenario), scenario.cells)
 
-    def reset(self, samples_processed: FloatArray) -> None:
+    def reset(self, samples_processed: IntArray) -> None:
         """Draw new cells, whose users train on `samples_processed` (B, U) in each round."""
         scenario, state, keys, model = (
             self.scenario,

@@ -174,7 +174,8 @@ class BuiltinTrainer(Trainer):
             *(*self._fields, self._scratch.fields, np.ascontiguousarray(models, np.float32)),
             *map(np.ascontiguousarray, (model_indices, envs, users, is_flipped)),
         )
-        rounds.evaluate_users(*arguments, self._get_flipped_targets(), loss, residual)
+        arguments += self._get_flipped_targets(), loss, residual
+        rounds.evaluate_users(*arguments)
         return loss, residual[:-1]
 
     def compute_model_outputs(
