@@ -71,23 +71,10 @@ class RoundClock:
         self.server_energy = np.zeros(len(self.duration))
 
     def finish_round(self) -> None:
-        request, radio, uplink = (
-            self.scheduler.request,
-            self.state.radio,
-            self.state.transition.uplink,
-        )
-        if self._is_needed or request.deadline is not None:
-            is_training = uplink.transmitted
-            if self._trains_all_users:
-                is_idle = find_users_able_to_train(self.scenario, radio) & ~uplink.transmitted
-                np.copyto(uplink.energy, radio.compute_energy, where=is_idle)
-                np.copyto(uplink.delay, radio.overhead_delay, where=is_idle)
-                is_training = is_training | is_idle
-            workload = self.scheduler.workload or self.radio.query.compute_workload(request)
-            self._training = is_training, workload.overhead_delay
-            self._stop_work(workload, request.deadline, uplink.transmitted)
+        if self._is_needed or self.scheduler.request.deadline is not None:
+            self._finish_users()
         elif self._has_server_cost:
-            self.duration[:] = uplink.delay.max(axis=1)
+            self.duration[:] = self.state.transition.uplink.delay.max(axis=1)
         if self._has_server_cost:
             self._add_server_cost()
 
@@ -110,6 +97,19 @@ class RoundClock:
             return uplink.transmitted
         is_training, end_time = self._training
         return uplink.received | (is_training & (uplink.delay >= end_time))
+
+    def _finish_users(self) -> None:
+        request, radio = self.scheduler.request, self.state.radio
+        uplink = self.state.transition.uplink
+        is_training = uplink.transmitted
+        if self._trains_all_users:
+            is_idle = find_users_able_to_train(self.scenario, radio) & ~uplink.transmitted
+            np.copyto(uplink.energy, radio.compute_energy, where=is_idle)
+            np.copyto(uplink.delay, radio.overhead_delay, where=is_idle)
+            is_training = is_training | is_idle
+        workload = self.scheduler.workload or self.radio.query.compute_workload(request)
+        self._training = is_training, workload.overhead_delay
+        self._stop_work(workload, request.deadline, uplink.transmitted)
 
     def _stop_work(
         self, workload: Workload, deadline: FloatArray | None, is_awaited: BoolArray

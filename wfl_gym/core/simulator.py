@@ -227,9 +227,13 @@ class Simulator:
         if self._holds_cut_models and self.clock.is_cut.any():  # `mifa` moves g in an empty round
             is_cut = trainer.backend.to_device(self.clock.is_cut[:, None])
             parameters = trainer.backend.xp.where(is_cut, updates.parameters, parameters)
-        self._install_model(parameters, local_updates)
+        if self._has_user_models or self._corrects_reports:
+            self._install_model(parameters, local_updates)
+        else:
+            trainer.update_model(parameters, local_updates)
 
     def _install_model(self, parameters: DeviceArray, updates: ClientUpdates) -> None:
+        """`update_model`, where users hold other models or labels than those of F."""
         trainer = self.engine
         # A cloud's model is constant between its rounds, and so is F.
         is_constant = self._has_user_models and not trainer.has_mutable_buffers
