@@ -22,6 +22,8 @@ from wfl_gym.registration import SCENARIOS
 _ID_SIZES = {"MNIST-v0": (2, 13), "MNISTNonIID-v0": (2, 13), "MNISTConv-v0": (2, 2)}
 _ID_SIZES |= {"Crowd-v0": (2, 8), "Regression-v0": (32, 65)}
 _NO_LIMITS = {"delay_limit": None, "energy_limit": None}
+_FDMA = {"multiple_access": "fdma"}
+_AIR_TO_GROUND = {"path_loss": "air-to-ground", "interference": 4e-13, "downlink_interference": 0.0}
 FEATURES: dict[str, dict[str, Any]] = {
     "none": {},
     "a user's stateless aggregator": {
@@ -44,6 +46,28 @@ FEATURES: dict[str, dict[str, Any]] = {
     "`cells=3`": {"cells": 3},
     "`harq`": {"retransmission": "harq", "fading": "instantaneous"},
     "instantaneous Nakagami": {"fading_model": "nakagami", "fading": "instantaneous"},
+    "`fdma`": _FDMA,
+    "`min-delay`": _FDMA | {"bandwidth_allocator": "min-delay"},
+    "`min-energy`": _FDMA | {"bandwidth_allocator": "min-energy"},
+    "`bandwidth`": _FDMA | {"controls": ("bandwidth",)},
+    "`cpu_frequency`, `local_steps`": {
+        "controls": ("cpu_frequency", "local_steps"),
+        "cycles_per_sample": 1e3,
+    },
+    "`deadline`": {"controls": ("deadline",)},
+    "`station_velocity`": _AIR_TO_GROUND | {"controls": ("station_velocity",)},
+    '`action_format="dict"`': {"action_format": "dict", "power_control": True},
+    "`report_bits`": {"report_bits": 176},
+    "`total_energy_limit`": {"total_energy_limit": 100.0},
+    "`asynchronous`": {"timing": "asynchronous"} | _NO_LIMITS,
+    "`edge_rounds`": {"cells": 3, "edge_rounds": 2},
+    "`ditto`": {"personalization": "ditto"},
+    "`feddf`": {"aggregator": "feddf"},
+    "`median`, `sign-flip`": {
+        "aggregator": "median",
+        "corruption": "sign-flip",
+        "corrupted_fraction": 0.2,
+    },
 }
 
 

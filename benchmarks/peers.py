@@ -27,7 +27,7 @@ _USER_MLP = {"model": models.build_mlp, "learning_rate": 0.1}
 WORKLOADS: dict[str, tuple[str, int, dict[str, Any]]] = {
     "Regression": ("Regression", 256, {}),
     "Digits": ("Digits", 64, {}),
-    "MNIST": ("MNIST", 4, {}),
+    "MNIST": ("MNIST", 2, {}),
 }
 OTHER_WORKLOADS: dict[str, tuple[str, int, dict[str, Any]]] = {
     "MNIST, five steps of 32": ("MNIST", 16, {"local_steps": 5, "batch_size": 32}),
@@ -65,7 +65,7 @@ def measure_peers() -> Iterator[Row]:
     Rounds a second in a 1 m cell. In brackets is the env's rate over the fastest other runner's.
     """
     for name, workload in WORKLOADS.items():
-        yield {"workload": name} | compare_rates(*workload, list(PEERS), ADAPTERS)
+        yield {"workload": name} | compare_rates(*workload, list(PEERS), ["make", "make_vec"])
 
 
 def measure_other_shapes() -> Iterator[Row]:

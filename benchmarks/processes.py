@@ -37,7 +37,7 @@ def measure_processes() -> Iterator[Row]:
     One env in its id's own cell, with a warm kernel cache. The first step is timed from before the
     imports, and the rate includes the Hungarian's decisions.
     """
-    for name, steps in (("Regression-v0", 20_000), ("Digits-v0", 1300), ("Crowd-v0", 260)):
+    for name, steps in (("Regression-v0", 10_000), ("Digits-v0", 520), ("Crowd-v0", 130)):
         seconds, rate, early, late = map(float, run_python("-c", _RUN, name, str(steps))[1].split())
         yield {
             "id": name,

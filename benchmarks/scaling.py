@@ -14,7 +14,7 @@ _DIGITS = {"num_envs": 16, "rounds": 13}
 _TENFOLD: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
     "Regression, users": ("Regression", {"num_envs": 64}, {"users": 150}),
     "Regression, samples": ("Regression", {"num_envs": 64}, {"samples": (120, 100, 80, 40, 20)}),
-    "Regression, envs": ("Regression", {"num_envs": 256}, {"num_envs": 2560}),
+    "Regression, envs": ("Regression", {"num_envs": 256, "rounds": 40}, {"num_envs": 2560}),
     "Digits, envs": ("Digits", _DIGITS, {"num_envs": 160}),
     "DigitsFading, users": ("DigitsFading", _DIGITS, {"users": 150}),
     "generated classes, users": ("DigitsNonIID", _CLUSTERS, {"users": 150}),
@@ -59,5 +59,5 @@ def measure_two_threads() -> Iterator[Row]:
     for name, num_envs, rounds in cases:
         settings = {"num_envs": num_envs, "rounds": rounds}
         runners = {n: _create_hungarian_runner(name, threads=n, **settings) for n in (1, 2)}
-        rates = measure_rates(runners, min_seconds=1.5)
+        rates = measure_rates(runners, min_seconds=1)
         yield {"workload": f"{name}, {num_envs:,} envs", "gain": f"{rates[2] / rates[1]:.2f}×"}

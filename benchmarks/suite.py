@@ -25,12 +25,15 @@ def _create_runner(env_id: str, num_envs: int, rule: str = "hungarian", **settin
 def measure_relative_rates() -> Iterator[Row]:
     """Tasks and models
 
-    Rounds a second of `make_vec`, with 256 envs of a task or 16 of Digits, in 40-round episodes
-    unless a clock ends them. Each task plays its best rule, and the other rows the Hungarian.
+    Rounds a second of `make_vec`: 256 envs of Scarce and of DigitsNonIID, 128 of another task and
+    16 of Digits. Episodes have 40 rounds, unless a clock ends them. Each task plays its best rule,
+    and the other rows the Hungarian.
     """
     non_iid, digits, no_controls = "DigitsNonIID", "Digits", "the same cell without them"
     runners = {non_iid: _create_runner("wfl/DigitsNonIID-v0", 256, rounds=40)}
-    runners |= {name: _create_runner(f"wfl-bench/{name}-v0", 256, "best-rule") for name in TASKS}
+    for name in TASKS:
+        num_envs = 256 if name == "Scarce" else 128
+        runners[name] = _create_runner(f"wfl-bench/{name}-v0", num_envs, "best-rule")
     references = dict.fromkeys(TASKS, "Scarce") | {"Scarce": non_iid}
     runners[no_controls] = _create_runner(_SCARCE, 256, **_CELL)
     runners[digits] = _create_runner("wfl/Digits-v0", 16, rounds=40)
