@@ -171,15 +171,18 @@ class Radio:
             effect.update_channel(channel, effect._wfl_context.rng)
 
         noise = model.compute_noise(channel.interference)[:, None]
-        sinr = (channel.gain * model.max_power)[:, :, None] / noise
+        # NumPy is slow to broadcast along a short last axis.
+        power = (channel.gain * model.max_power)[:, :, None].repeat(noise.shape[2], axis=2)
+        sinr = np.divide(power, noise.repeat(user_count, axis=1), out=power)
         combine_blocks = self.query.multiple_access.combine_blocks
         known_gain = channel.block_gain
         if state.true_sinr is not None and channel.estimated_block_gain is not None:
             known_gain = channel.estimated_block_gain
             self._fill_columns(state.true_sinr, combine_blocks(sinr * channel.block_gain, noise))
         self._fill_columns(state.sinr, combine_blocks(sinr * known_gain, noise))
+        if is_reset or not np.array_equal(state.gain, channel.gain):  # fading does not change it
+            state.download_delay[:] = model.compute_download_delay(channel.gain)
         state.available[:], state.gain[:] = channel.available, channel.gain
-        state.download_delay[:] = model.compute_download_delay(channel.gain)
 
     def _update_path_gain(self, channel: Channel) -> None:
         state = self.state
