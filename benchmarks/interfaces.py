@@ -52,7 +52,7 @@ FEATURES: dict[str, dict[str, Any]] = {
     "`bandwidth`": _FDMA | {"controls": ("bandwidth",)},
     "`cpu_frequency`, `local_steps`": {
         "controls": ("cpu_frequency", "local_steps"),
-        "cycles_per_sample": 1e3,
+        "local_steps": 2,
     },
     "`deadline`": {"controls": ("deadline",)},
     "`station_velocity`": _AIR_TO_GROUND | {"controls": ("station_velocity",)},
