@@ -52,6 +52,8 @@ class ActionLayout:
         self.has_entry_controls = is_assignment and not self.is_dict
         self.choice_length = scenario.resource_count if is_assignment else scenario.users
         self._choice_sizes = np.full(self.choice_length, scenario.users + 1 if is_assignment else 2)
+        self._accepts_short_choices = is_assignment and scenario.resources.is_pooled
+        self._label = f'action="{self.kind}"'
         user_length = self.choice_length if self.has_entry_controls else scenario.users
         self._lengths = {k: user_length if c.per_user else c.size for k, c in self.controls.items()}
         self._stops = np.cumsum([self.choice_length, *self._lengths.values()]).tolist()
@@ -95,7 +97,7 @@ class ActionLayout:
             return self._decode_dict(actions, num_envs)
         if not self.controls:
             return Action(self._decode_choice(actions, num_envs), {})
-        batch = _convert_array(actions, self._stops[-1], num_envs, f'action="{self.kind}"')
+        batch = _convert_array(actions, self._stops[-1], num_envs, self._label)
         entries, controls = self._convert_entries(batch, self._sizes), {}
         for index, (name, control) in enumerate(self.controls.items()):
             part = entries[:, self._stops[index] : self._stops[index + 1]]
@@ -222,9 +224,9 @@ class ActionLayout:
         )
 
     def _decode_choice(self, choice: Any, num_envs: int | None) -> Array:
-        if self.kind == "assignment" and self.scenario.resources.is_pooled:
+        if self._accepts_short_choices:
             choice = self._pad_assignments(np.asarray(choice))
-        batch = _convert_array(choice, self.choice_length, num_envs, f'action="{self.kind}"')
+        batch = _convert_array(choice, self.choice_length, num_envs, self._label)
         return self._convert_entries(batch, self._choice_sizes)
 
     def _pad_assignments(self, assignment: Array) -> Array:
@@ -279,7 +281,8 @@ class ActionLayout:
 def _convert_array(values: Any, length: int, num_envs: int | None, label: str) -> Array:
     """(B, `length`) finite numbers."""
     batch = np.asarray(values)
-    if batch.dtype.kind not in "iubf":
+    kind = batch.dtype.kind
+    if kind not in "iubf":
         hint = ': a dict needs action_format="dict"' * isinstance(values, Mapping)
         raise ValueError(f"an action must hold numbers (got {values!r:.80}){hint}")
     if num_envs is None:
@@ -290,7 +293,7 @@ def _convert_array(values: Any, length: int, num_envs: int | None, label: str) -
         )
     if batch.shape[1:] != (length,):
         raise ValueError(f"{label} takes shape ({length},), and got {batch.shape[1:]}")
-    if batch.dtype.kind == "f" and not np.isfinite(batch).all():
+    if kind == "f" and not np.isfinite(batch).all():
         env_index, entry = np.argwhere(~np.isfinite(batch))[0]
         raise ValueError(f"{label}: entry {entry} of the action is {batch[env_index, entry]}")
     return batch

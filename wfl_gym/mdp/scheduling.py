@@ -74,7 +74,8 @@ class Scheduler:
         if self._are_links_independent and request.deadline is None:
             return
         users = layout.scenario.users
-        blocks = np.take_along_axis(schedule.block, np.minimum(assignment, users - 1), axis=1)
+        envs = np.arange(len(assignment))[:, None]
+        blocks = schedule.block[envs, np.minimum(assignment, users - 1)]
         assignment = np.where(blocks == np.arange(blocks.shape[1]), assignment, users)
         workload = self.workload or query.compute_workload(request)
         sent = Transmissions(query, assignment[:, None], links, workload, request.deadline)

@@ -1,6 +1,7 @@
 """The versions, settings and command line that a result records."""
 
 import contextlib
+import functools
 import hashlib
 import importlib.metadata
 import os
@@ -20,6 +21,11 @@ _LIBRARIES = ("wfl-gym", "gymnasium", "numpy", "scipy", "numba", "torch", "stabl
 
 def get_versions() -> dict[str, str]:
     """The versions of Python and of the installed libraries that affect results."""
+    return _read_versions().copy()
+
+
+@functools.cache  # parsing the libraries' metadata is a large part of a small comparison
+def _read_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for name in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
