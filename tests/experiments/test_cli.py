@@ -182,7 +182,8 @@ def test_train_takes_the_envs_of_a_study_file(monkeypatch):
     monkeypatch.setattr(train, "_train_with_progress", lambda *call: configs.append(call[:2]))
     Path("study.toml").write_text(
         'env = "wfl/Linear-v0"\npolicies = ["age"]\nseeds = 32\nout = "results"\ntarget_loss = 2\n'
-        "rounds = 9\n[settings]\nusers = 8\n[grid]\nblocks = [2, 4, 6]\np = [1, 2]"
+        'rounds = 9\n[settings]\nusers = 8\naction = "selection"\n'
+        "[grid]\nblocks = [2, 4, 6]\np = [1, 2]"
     )
     Path("training.toml").write_text('agent = "ppo"\nseeds = 3\nout = "run"')
     for flags in ("study.toml --agent ppo", "study.toml --blocks 5", "training.toml"):

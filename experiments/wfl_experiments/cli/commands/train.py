@@ -17,6 +17,9 @@ from wfl_gym.scenario import Scenario
 from wfl_gym.utils.errors import require_extra
 from wfl_gym.utils.settings import OneOrMore
 
+# In a study, these are the forms that its own policies use. An agent has its own.
+_INTERFACE_SETTINGS = {"action", "action_format", "observation"}
+
 
 class Flags(TrainingConfig):
     seeds: OneOrMore[Seed] | None = None
@@ -38,11 +41,16 @@ class Flags(TrainingConfig):
         )
         if not is_study or values.keys() & training_keys - comparison_keys:
             return values
-        selected = {k: v for k, v in values.items() if k not in comparison_keys - training_keys}
-        grid = values.get("grid", {})
-        if isinstance(grid, dict):  # its other keys are parameters of the compared policies
-            grid = {k: v for k, v in grid.items() if k in Scenario.model_fields}
-        return selected | {"grid": grid}
+        ignored_keys = comparison_keys - training_keys - {"grid"} | _INTERFACE_SETTINGS
+        selected = {k: v for k, v in values.items() if k not in ignored_keys}
+        if isinstance(settings := values.get("settings"), dict):
+            selected["settings"] = {
+                k: settings[k] for k in settings if k not in _INTERFACE_SETTINGS
+            }
+        if isinstance(grid := values.get("grid"), dict):  # other keys are the policies' parameters
+            names = Scenario.model_fields.keys() - _INTERFACE_SETTINGS
+            selected["grid"] = {k: v for k, v in grid.items() if k in names}
+        return selected
 
     def list_envs(self) -> list[dict[str, Any]]:
         """Each entry of `env` at each combination of the grid's values."""
