@@ -87,10 +87,8 @@ class FastestUserSearch:
         `is_active`, or if any further user would exceed `delay_limit`."""
         next_users = np.full(len(is_selected), is_selected.shape[1])
         durations = self._max_durations.copy()
-        _find_next_users(
-            *(self._affordable_tables, self._terms, self._total_width),
-            *(is_selected, is_active, next_users, durations),
-        )
+        tables, terms, width = self._affordable_tables, self._terms, self._total_width
+        _find_next_users(tables, terms, width, is_selected, is_active, next_users, durations)
         return next_users, durations
 
 

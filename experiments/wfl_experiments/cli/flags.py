@@ -100,8 +100,9 @@ def _remove_overridden_values(file_values: dict[str, Any], flags: dict[str, Any]
         (file_values.get("settings"), swept_names),
         (file_values, swept_names),
     ):
-        for name in names & Scenario.model_fields.keys() if isinstance(table, dict) else ():
-            table.pop(name, None)
+        if isinstance(table, dict):
+            for name in names & Scenario.model_fields.keys():
+                table.pop(name, None)
 
 
 def _get_default_settings(flags_class: type[Settings]) -> dict[str, Any]:
