@@ -53,6 +53,7 @@ FEATURES: dict[str, dict[str, Any]] = {
     "`cpu_frequency`, `local_steps`": {
         "controls": ("cpu_frequency", "local_steps"),
         "local_steps": 2,
+        "cycles_per_sample": 1e3,
     },
     "`deadline`": {"controls": ("deadline",)},
     "`station_velocity`": _AIR_TO_GROUND | {"controls": ("station_velocity",)},
