@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from wfl_gym.scenario.resolved import ResolvedScenario
+from wfl_gym.scenario import Scenario
 from wfl_gym.utils.errors import make_unknown_name_error, require_extra
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(f"{__name__}.{_LAZY_MODULES[name]}"), name)
 
 
-def get_agent_path(name_or_path: str | os.PathLike[str], scenario: ResolvedScenario) -> Path:
+def get_agent_path(name_or_path: str | os.PathLike[str], scenario: Scenario) -> Path:
     """The file of a shipped agent for `scenario`, of a run's best checkpoint, or as given."""
     if name_or_path in SHIPPED:
         require_extra("agents", "an agent")

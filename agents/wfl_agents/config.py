@@ -13,8 +13,8 @@ Seed = Annotated[int, Field(ge=0, lt=2**16)]
 class TrainingConfig(Settings):
     """The keys of a training TOML file, and the flags of `wfl train`."""
 
-    agent: Any = "priority"
-    """`pointer` (recommended), `priority`, `assignment`, `favor`, `favor2`; `ppo`, `maskable-ppo`,
+    agent: Any = "pointer"
+    """`pointer`, `priority`, `assignment`, `favor`, `favor2`; `ppo`, `maskable-ppo`,
     `recurrent-ppo`, `sac` or `dqn`, each also with the prefix `shared-`; or your own class, as
     `file.py:Name`."""
     initial_weights: str | None = None
@@ -34,10 +34,12 @@ class TrainingConfig(Settings):
     """Stop and save after this many minutes."""
     seed: Seed = 0
     """The seed of the initial weights, the exploration and the training episodes."""
-    num_envs: Annotated[Count, Field(le=4096)] = 32
+    num_envs: Annotated[Count, Field(le=16_384)] = 32
     """The number of parallel envs, divided evenly among the ids."""
     evaluate_every: Count = 100_000
     """The number of steps between evaluations and checkpoints."""
+    validation_env: OneOrMore[str | dict[str, Any]] | None = None
+    """The ids to evaluate on, in the form of `env`. By default, those of `env`."""
     validation_seeds: Annotated[Count, Field(le=4096)] = 32
     """The number of episodes in an evaluation, for each id."""
     rank_by: MetricName | None = None

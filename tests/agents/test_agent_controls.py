@@ -8,14 +8,18 @@ import pytest
 import torch
 
 import wfl_agents
-from support import assert_same, collect_episode, make, make_vec
+from support import ROOT, assert_same, collect_episode, make, make_vec
 from wfl_agents.architecture import get_policy_spaces, resolve_architecture
+from wfl_agents.pointer.controls import _estimate_costs, _gather_entries
 from wfl_agents.shared_network.layers import ActionLinear
 from wfl_agents.storage.agent_file import read_agent, write_agent
 from wfl_agents.training import train
+from wfl_agents.training.rewards import LikelihoodReward
 from wfl_gym import Component, Control, RewardFunction
+from wfl_gym.suite import TASKS
 
 pytestmark = pytest.mark.filterwarnings("ignore::wfl_agents.training.UntrainedAgentWarning")
+STORED_POINTER = ROOT / "tests/release/data/0.2.0/run-pointer/seed-20/best.safetensors"
 
 
 class Targets(Component):
@@ -57,38 +61,84 @@ def test_sampled_controls_follow_the_evaluated_distribution():
     np.testing.assert_allclose(matches.mean(0), probabilities, atol=0.025)
 
 
-def test_untrained_cost_model_predicts_the_envs_time_and_energy():
+def test_cost_estimates_equal_the_envs_time_and_energy():
     env = gymnasium.make_vec("wfl-bench/Energy-v0", 16, power_control=False, action="assignment")
     spec, policy = create_pointer(env)
-    inputs = spec.encode(env.reset(seed=0)[0])
-    tensors = {key: torch.as_tensor(value) for key, value in inputs.items()}
+    tensors = {k: torch.as_tensor(v) for k, v in spec.encode(env.reset(seed=0)[0]).items()}
     actions, encoding = policy(tensors)[0], policy.encode_observation(tensors)
-    schedules = policy.convert_to_schedules(encoding.features, actions)
-    levels = policy.convert_to_levels(encoding.features, actions)
-    effects = policy.predict_effects(encoding, policy.gather_entries(encoding, schedules), levels)
-    observation, *_, info = env.step(actions.numpy())
-    is_feasible = info["infeasible"] == 0
-    assert is_feasible.sum() > 4
-    spent = spec.encode(observation)["budget_spent"]
-    np.testing.assert_allclose(effects.spending[is_feasible, 0], spent[is_feasible], rtol=1e-3)
+    schedules, levels = policy.split_actions(encoding.features, actions)
+    fractions = {
+        name: torch.tensor(control.compute_levels())[levels[name]] / control.high
+        for name, control in policy.controls.items()
+    }
+    entries = _gather_entries(encoding, schedules)
+    costs = _estimate_costs(entries, fractions) * entries.is_sent[..., None]
+    info, users = env.step(actions.numpy())[4], schedules[:, 0].clamp(max=59).numpy()
+    is_sent = np.take_along_axis(info["transmitted"], users, 1)
+    assert is_sent.sum() > 16
+    delay = np.take_along_axis(info["user_delay"], users, 1) / env.scenario.delay_unit
+    np.testing.assert_allclose(costs[..., 0][is_sent], delay[is_sent], rtol=1e-3)
+
+
+def test_link_at_the_chosen_compression_level_is_the_envs():
+    env = gymnasium.make_vec("wfl-bench/Compression-v0", 16)
+    spec, policy = create_pointer(env)
+    inputs = spec.encode(env.reset(seed=0)[0])
+    actions = np.hstack([np.tile([0, 1, 2], (16, 1)), np.arange(48).reshape(16, 3) % 5])
+    success = inputs["success"][np.arange(16)[:, None], [0, 1, 2], [0, 1, 2], actions[:, 3:]]
+    assert 0.2 < success.mean() < 0.8
+    assert_same(env.step(actions)[4]["received"][:, :3], success == 1)
+    assert not policy.controls
 
 
 @pytest.mark.parametrize("task", ["Bandwidth", "Energy", "UAV", "Compression"])
-def test_shipped_weights_leave_controls_at_their_defaults(task):
-    env = gymnasium.make(f"wfl-bench/{task}-v0", action_format="dict")
-    action = wfl_agents.load("pointer", env)(env.reset(seed=0)[0])
+def test_shipped_network_sets_the_builtin_controls_and_no_others(task):
+    controls = [*TASKS[task][1].get("controls", ()), Targets]
+    env = gymnasium.make(f"wfl-bench/{task}-v0", action_format="dict", controls=controls)
+    agent, observation, actions = wfl_agents.load("pointer", env), env.reset(seed=0)[0], []
+    for _ in range(8):
+        actions.append(agent(observation))
+        observation = env.step(actions[-1])[0]
     for name, control in env.unwrapped.scenario.action_controls.items():
-        assert (action[name] == control.default).all()
+        is_default = all((action[name] == control.default).all() for action in actions)
+        assert is_default == (name in Targets.controls), name
 
 
-def test_stored_pointer_that_names_a_control_without_a_head_plays_its_default(tmp_path):
-    env = make("DigitsCompression", rounds=4)
-    file = read_agent(wfl_agents.get_agent_path("pointer", env.scenario))
+def test_pointer_trains_on_envs_with_different_controls_and_reports(make_config, tmp_path):
+    envs = [f"wfl-bench/{task}-v0" for task in ("Bandwidth", "UAV")]
+    envs += [{"id": "wfl/Regression-v0", "controls": [Targets]}]
+    envs += [{"id": "wfl-bench/AirComp-v0", "wrappers": LikelihoodReward}]
+    options = {"env": envs, "validation_env": envs[0], "settings": {"rounds": 3}}
+    train(make_config("pointer", steps=128, **options), tmp_path)
+    train(make_config("pointer", steps=192, **options), tmp_path, resume=True)
+    file = read_agent(tmp_path / "last.safetensors")
+    assert {tag.split("/")[0] for tag in file.record["history"][-1]["curves"]} == {"Bandwidth-v0"}
+    for name in ("bandwidth", "deadline", "station_velocity", "pair", "weight"):
+        assert file.tensors[f"policy.control_actor.heads.control_{name}.weight"].any()
+    env = make("Regression", rounds=2)  # without reports
+    assert len(collect_episode(env, wfl_agents.load(tmp_path, env))) == 3
+
+
+def test_likelihood_rewards_sum_to_the_change_in_the_users_mean_likelihood():
+    env = LikelihoodReward(make_vec("DigitsNonIID", 2))
+    observations, total = [env.reset(seed=0)[0]], 0
+    for _ in range(5):
+        observation, reward, *_ = env.step(np.tile(np.arange(5), (2, 1)))
+        observations, total = [observations[0], observation], total + reward
+    first, last = (
+        np.average(np.exp(-each["user_loss"]), 1, each["samples"]) for each in observations
+    )
+    np.testing.assert_allclose(total, last - first, atol=1e-6)
+
+
+def test_stored_pointer_of_0_2_0_plays_the_default_compression_level(tmp_path):
+    env, path = make("DigitsCompression", rounds=4), STORED_POINTER
+    file = read_agent(path)
     file.record["fit"]["compression_control"] = True
     write_agent(tmp_path / "agent", file)
-    stored, shipped = (wfl_agents.load(name, env) for name in (tmp_path / "agent", "pointer"))
-    assert not stored.spec.scenario.action_controls
-    assert_same(collect_episode(env, stored), collect_episode(env, shipped))
+    changed, stored = (wfl_agents.load(name, env) for name in (tmp_path / "agent", path))
+    assert not changed.spec.scenario.action_controls
+    assert_same(collect_episode(env, changed), collect_episode(env, stored))
 
 
 class TargetReward(Targets, RewardFunction):
@@ -133,12 +183,10 @@ def test_agent_trains_on_a_task_and_runs_on_other_sizes(agent, task, make_config
     assert not any(info["duplicates"] for _, _, info in steps)
 
 
-def test_action_limits_restrict_power_levels_and_analog_senders():
-    spec, _ = create_pointer(make_vec("DigitsBattery", 1, power_control=True), max_power_levels=3)
+def test_max_power_levels_restricts_the_action():
+    env = make_vec("DigitsBattery", 1, power_control=True)
+    spec, _ = create_pointer(env, max_power_levels=3)
     assert spec.scenario.action_controls["power"].compute_levels().tolist() == [0.1, 0.3, 1]
-    env = make("DigitsAirComp", rounds=3)
-    steps = collect_episode(env, wfl_agents.load("pointer", env, max_analog_senders=2))
-    assert 0 < max(info["transmitted"].sum() for _, _, info in steps) <= 2
     with pytest.raises(ValueError, match="max_power_levels is 0"):
         wfl_agents.load("pointer", env, max_power_levels=0)
 

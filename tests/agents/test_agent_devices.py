@@ -30,10 +30,11 @@ def test_agent_trains_on_device_and_loads_on_cpu(
     assert len(collect_episode(env, wfl_agents.load(tmp_path, env))) == 3
 
 
-def test_pointer_does_not_synchronize_in_its_loop_over_blocks(use_gpu):
+@pytest.mark.parametrize("env_name", ["DigitsNonIID", "DigitsNOMA"])
+def test_pointer_does_not_synchronize_in_its_loop_over_blocks(env_name, use_gpu):
     counts = []
     for block_count in 2, 5:
-        env = make_vec("DigitsNonIID", 2, blocks=block_count)
+        env = make_vec(env_name, 2, blocks=block_count)
         agent = wfl_agents.load("pointer", env)
         inputs = agent.spec.encode(env.reset(seed=0)[0])
         with use_gpu(), torch.no_grad():

@@ -190,7 +190,8 @@ def test_initial_weights_are_fine_tuned_or_refused(tmp_path, make_config, small_
     scenario = make("Regression", **small_settings).scenario
     shipped = read_agent(wfl_agents.get_agent_path("pointer", scenario)).tensors
     trained = read_last(tmp_path / "run").tensors
-    assert all(torch.equal(trained[key], value) for key, value in shipped.items())
+    kept = {key: value for key, value in shipped.items() if ".heads." not in key}
+    assert all(torch.equal(trained[key], value) for key, value in kept.items())
     with pytest.raises(ValueError, match="holds a pointer agent whose layers do not fit agent=ppo"):
         train(make_config(initial_weights=str(tmp_path / "run")), tmp_path / "other")
 

@@ -6,7 +6,7 @@ import wfl_agents
 from support import assert_same, collect_episode, get_id, make, make_vec
 from wfl_agents.architecture import resolve_architecture
 from wfl_agents.training import train
-from wfl_agents.training.env import TrainingEnv
+from wfl_agents.training.env import create_training_envs
 from wfl_agents.training.env_definitions import resolve_env_definitions
 
 pytestmark = pytest.mark.filterwarnings("ignore::wfl_agents.training.UntrainedAgentWarning")
@@ -19,10 +19,10 @@ SIZES = [
 def make_training_env(config):
     architecture = resolve_architecture(config.agent, {})
     definitions = resolve_env_definitions(config, architecture.spec_class.action)
-    return TrainingEnv(config, architecture, definitions)
+    return create_training_envs(config, architecture, definitions)[0]
 
 
-@pytest.mark.parametrize("name", wfl_agents.SHIPPED)
+@pytest.mark.parametrize("name", ["priority", "assignment"])
 def test_padding_does_not_change_a_cells_schedules(name, make_config):
     env = make_training_env(make_config(name, env=SIZES))
     agents = [wfl_agents.load(name, group.env) for group in env.groups]

@@ -53,7 +53,7 @@ def test_stored_agent_loads_every_tensor(release, run):
     agent = wfl_agents.load(DATA / release / run, make_env(release))
     stored = get_policy_weights(read_agent(DATA / release / run / "best.safetensors").tensors)
     loaded = {name: tensor.float() for name, tensor in agent.policy.state_dict().items()}
-    torch.testing.assert_close(loaded, stored, rtol=0, atol=0)
+    torch.testing.assert_close({name: loaded[name] for name in stored}, stored, rtol=0, atol=0)
 
 
 @parametrize_runs
@@ -68,9 +68,10 @@ def test_stored_run_resumes(release, run, tmp_path, monkeypatch):
     after = read_agent(tmp_path / run / "last.safetensors")
     assert after.record["steps"] == steps
     assert after.record["history"][: len(before.record["history"])] == before.record["history"]
-    assert after.tensors.keys() == before.tensors.keys()
+    assert after.tensors.keys() >= before.tensors.keys()
     counter = next(key for key in before.tensors if key.endswith("/step"))
     assert after.tensors[counter] == 2 * before.tensors[counter]
+    assert all(after.tensors[key].shape == value.shape for key, value in before.tensors.items())
 
 
 class ReleasedReports(gymnasium.ObservationWrapper):

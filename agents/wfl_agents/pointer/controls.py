@@ -1,167 +1,190 @@
-"""The heads with which `pointer` sets every control but `power`, once the users are chosen.
+"""The heads with which `pointer` sets the controls that follow, once the users are chosen.
 
-Levels are an integer tensor (B, K, D) of indices into each control's levels. The controls follow
-each other as in the flat action, and a `per_user` one has an entry for each sorted block.
+Levels are indices into each control's levels, by its name: (B, R) by sorted block for a `per_user`
+control, and (B, size) for any other.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from wfl_agents.pointer.actor import sample_categorical
-from wfl_agents.pointer.costs import COST_FEATURE_COUNT
-from wfl_agents.pointer.encoder import Encoding, create_zero_layer
-from wfl_agents.pointer.features import gather_links, gather_users
+from wfl_agents.pointer.actor import compute_entropy, sample_categorical
+from wfl_agents.pointer.encoder import Encoding, apply_normalized_relu, create_zero_layer
+from wfl_agents.pointer.features import compute_log_cost, gather_links, gather_users
 from wfl_gym.components.control import Control
 
-ENTRY_FEATURE_COUNT = 6
-BASIS_SIZE = 3
-# The standard deviation of a new head, where the control's range is [−1, 1]
-_INITIAL_STD = 0.7
+Levels = dict[str, Tensor]
+
+_ENTRY_FEATURE_COUNT = 13
+_MAX_LEVEL_DISTANCE = 1.5
+# These come first, in this order, so that each later head sees their effects on the costs.
+_COST_CONTROLS = ("local_steps", "bandwidth", "cpu_frequency")
 
 
-class Entries(NamedTuple):
-    """The transmissions of K schedules, at the controls' defaults. Tensors are (B, K, R, …)."""
+class _Entries(NamedTuple):
+    """The transmissions of a schedule, at the controls' defaults. Tensors are (B, R, …)."""
 
     is_sent: Tensor
     users: Tensor  # the chosen users' embeddings
-    success: Tensor
     delay: Tensor
     energy: Tensor
     overhead: Tensor
-    features: Tensor  # (B, K, R, ENTRY_FEATURE_COUNT)
-
-
-def gather_entries(encoding: Encoding, schedules: Tensor) -> Entries:
-    features = encoding.features
-    assert features.costs is not None
-    user_count, level_count = features.success.shape[2:]
-    users, links = schedules // level_count, features.costs.links
-    is_sent = (users < user_count).to(links.dtype)
-    success, energy = (
-        gather_links(each, schedules) for each in (features.success, features.costs.energy)
-    )
-    delay, log_sinr = (gather_links(each, users) for each in links.split(1, 3))
-    log_power = ((schedules % level_count + 1).to(links.dtype) / level_count).log()
-    columns = [(delay + 0.01).log() + 1, (energy + 0.01).log() + 1, log_sinr, log_power]
-    columns += [success.logit(0.02) / 2, is_sent.mean(2, keepdim=True).expand_as(is_sent) - 1]
-    return Entries(
-        is_sent,
-        gather_users(encoding.users, users),
-        success,
-        delay,
-        energy,
-        gather_users(features.costs.overhead, users),
-        torch.stack(columns, 3) * is_sent[..., None],
-    )
-
-
-class ControlHead(nn.Module):
-    """The layers of one control. Its distribution is a Gaussian restricted to its levels, whose
-    mean starts at the default. No weight depends on the levels."""
-
-    positions: Tensor  # (levels,): offsets from the default, where the range has length 2
-    fractions: Tensor  # (levels,): each value over the highest, or 1 unless all are positive
-
-    def __init__(self, name: str, control: Control, width: int) -> None:
-        super().__init__()
-        self.name, self.per_user, self.size = name, control.per_user, control.size
-        levels = torch.as_tensor(control.compute_levels())
-        positions = 2 * (levels - control.default) / (control.high - control.low)
-        fractions = levels / control.high if control.low > 0 else torch.ones_like(levels)
-        self.register_buffer("positions", positions.float(), persistent=False)
-        self.register_buffer("fractions", fractions.float(), persistent=False)
-        self.distribution = create_zero_layer(width + ENTRY_FEATURE_COUNT, 2 * self.size)
-        # The critic's layers, which `EffectModel` applies
-        self.link_effects = nn.Linear(BASIS_SIZE * self.size, width, bias=False)
-        self.value_slopes = create_zero_layer(width, 2 * BASIS_SIZE * self.size)
-
-    def compute_log_probabilities(self, hidden: Tensor, mean_offset: Tensor | float) -> Tensor:
-        """(B, K, entries, levels), from `hidden` (B, K, R or 1, …)."""
-        mean, log_std = (each.flatten(2) for each in self.distribution(hidden).chunk(2, 3))
-        distance = self.positions - (mean + mean_offset)[..., None]
-        std = _INITIAL_STD * log_std.clamp(-3, 2).exp()[..., None]
-        return (-0.5 * (distance / std).square()).log_softmax(3)
-
-    def compute_basis(self, levels: Tensor) -> Tensor:
-        """(B, K, R or 1, BASIS_SIZE·size) functions of the `levels` (B, K, entries)."""
-        positions = self.positions[levels]
-        basis = torch.stack(
-            [positions, positions.square() / 2, self.fractions[levels].log() / 2], 3
-        )
-        return basis if self.per_user else basis.flatten(2)[:, :, None]
+    band_blocks: Tensor  # (B, 1)
+    columns: list[Tensor]  # the features that no control changes
 
 
 class ControlActor(nn.Module):
-    """A `per_user` control depends on its user and on the other senders; any other, on them all."""
+    """Each control is a Gaussian restricted to its levels, whose mean starts at the default.
 
-    def __init__(self, controls: Mapping[str, Control], width: int) -> None:
+    A `per_user` control depends on its user and on the other senders; any other, on them all. No
+    weight depends on the levels.
+    """
+
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.embedding = nn.Parameter(torch.zeros(COST_FEATURE_COUNT, width))
-        self.entry = nn.Linear(width + ENTRY_FEATURE_COUNT, width)
+        self.entry = nn.Linear(width + _ENTRY_FEATURE_COUNT, width)
         self.context = nn.Linear(3 * width, width)
         self.direction = create_zero_layer(width, 2)
-        # The keys are tensor names in stored agents. Torch reserves dots and some names.
-        self.heads = nn.ModuleDict(
-            {
-                f"control_{name.replace('.', '%2E')}": ControlHead(name, control, width)
-                for name, control in controls.items()
-            }
-        )
+        self.heads = nn.ModuleDict()
 
-    def list_heads(self) -> list[ControlHead]:
-        return list(self.heads.values())  # type: ignore[arg-type]
-
-    def split_levels(self, levels: Tensor, block_count: int) -> list[Tensor]:
-        """(B, K, entries) for each head."""
-        lengths = [block_count if head.per_user else head.size for head in self.list_heads()]
-        return list(levels.split(lengths, 2)) if lengths else []
-
-    def compute_directions(self, encoding: Encoding) -> Tensor:
-        """(B, 2, 2): two learned means of the users' positions, for the actor and the critic."""
-        assert encoding.features.costs is not None
-        weights = self.direction(encoding.users).mT * encoding.features.sample_fraction[:, None]
-        return 3 * weights @ encoding.features.costs.position
+    def add_heads(self, controls: Mapping[str, Control]) -> None:
+        for name, control in controls.items():
+            if (key := _get_head_key(name)) not in self.heads:
+                head = create_zero_layer(self.entry.in_features, 2 * control.size)
+                self.heads[key] = head.to(self.entry.weight)
 
     def select_levels(
         self,
         encoding: Encoding,
-        entries: Entries,
-        levels: Tensor | None,
+        schedules: Tensor,
+        controls: Mapping[str, Control],
+        given_levels: Levels | None = None,
         deterministic: bool = False,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The levels (B, K, D), their log-probabilities (B, K), and the entropies (B, K).
+    ) -> tuple[Levels, Tensor, Tensor]:
+        """The levels for `schedules` (B, 1, R), their log-probabilities and the entropies (B,)."""
+        entries = _gather_entries(encoding, schedules)
+        levels: Levels = {}
+        fractions: dict[str, Tensor] = {}
+        total, entropy = entries.is_sent.new_zeros(2, len(schedules))
+        inputs = None
+        for name in sorted(controls, key=lambda name: [*_COST_CONTROLS, name].index(name)):
+            control = controls[name]
+            inputs = inputs or self._compute_inputs(encoding, entries, fractions)
+            outputs = self.heads[_get_head_key(name)](inputs[0] if control.per_user else inputs[1])
+            mean, log_std = (each.flatten(1) for each in outputs.chunk(2, 2))
+            if name == "station_velocity":
+                mean = mean + self._compute_direction(encoding)
+            positions, level_fractions = _compute_positions(control, mean.dtype, mean.device)
+            distances = (positions - 2 * mean[..., None]) / log_std.clamp(-3, 2).exp()[..., None]
+            scores = (-0.5 * distances.square()).log_softmax(2)
+            if given_levels:
+                levels[name] = given_levels[name]
+            elif deterministic:  # float32 hides the last bits, which vary with the batch's size
+                levels[name] = scores.float().argmax(2)
+            else:
+                levels[name] = sample_categorical(scores)
+            is_active = entries.is_sent if control.per_user else 1  # an idle block's has no effect
+            total = total + (scores.gather(2, levels[name][..., None])[..., 0] * is_active).sum(1)
+            entropy = entropy + (compute_entropy(scores) * is_active).sum(1)
+            if name in _COST_CONTROLS:
+                fractions[name], inputs = level_fractions[levels[name]], None
+        return levels, total, entropy
 
-        `levels` gives those of the first schedules, if any. The others' are sampled.
-        """
-        is_sent = entries.is_sent
-        total, entropy = is_sent.new_zeros(2, *is_sent.shape[:2])
-        parts = [is_sent[..., :0].long()]
-        if not self.heads:
-            return parts[0], total, entropy
-        hidden = self.entry(torch.cat([entries.users, entries.features], 3)).relu()
-        hidden = hidden * is_sent[..., None]
-        cell = encoding.cell[:, None].expand(-1, hidden.shape[1], -1)
-        context = self.context(torch.cat([hidden.mean(2), hidden.amax(2), cell], 2))[:, :, None]
-        user_inputs = torch.cat([(hidden + context).relu(), entries.features], 3)
-        cell_inputs = torch.cat([context.relu(), entries.features.amax(2, keepdim=True)], 3)
-        given = [] if levels is None else self.split_levels(levels, is_sent.shape[2])
-        for index, head in enumerate(self.list_heads()):
-            offset = (
-                self.compute_directions(encoding)[:, :1] if head.name == "station_velocity" else 0.0
-            )
-            scores = head.compute_log_probabilities(
-                user_inputs if head.per_user else cell_inputs, offset
-            )
-            # Rounding to float32 hides the last bits, which vary with the size of the batch.
-            part = scores.float().argmax(3) if deterministic else sample_categorical(scores)
-            if given:
-                part = torch.cat([given[index], part[:, given[index].shape[1] :]], 1)
-            is_active = is_sent if head.per_user else 1  # an idle block's level has no effect
-            total = total + (scores.gather(3, part[..., None])[..., 0] * is_active).sum(2)
-            bounded = scores.clamp(min=-30)
-            entropy = entropy - ((bounded.exp() * bounded).sum(3) * is_active).sum(2)
-            parts.append(part)
-        return torch.cat(parts, 2), total, entropy
+    def _compute_inputs(
+        self, encoding: Encoding, entries: _Entries, fractions: dict[str, Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """The inputs of a `per_user` head (B, R, …), and those of any other (B, 1, …)."""
+        is_sent = entries.is_sent[..., None]
+        costs = compute_log_cost(_estimate_costs(entries, fractions) * is_sent)
+        highest = costs.amax(1, keepdim=True)
+        others = torch.stack(entries.columns, 2) * is_sent
+        features = torch.cat([costs, costs - highest, others], 2) * is_sent
+        hidden = (
+            apply_normalized_relu(self.entry(torch.cat([entries.users, features], 2))) * is_sent
+        )
+        context = self.context(torch.cat([hidden.mean(1), hidden.amax(1), encoding.cell], 1))
+        means = features.sum(1, keepdim=True) / is_sent.sum(1, keepdim=True).clamp(min=1)
+        return (
+            torch.cat([apply_normalized_relu(hidden + context[:, None]), features], 2),
+            torch.cat(
+                [apply_normalized_relu(context[:, None]), highest, means[:, :, costs.shape[2] :]], 2
+            ),
+        )
+
+    def _compute_direction(self, encoding: Encoding) -> Tensor:
+        """(B, 2): a learned mean of the directions to the users, of a length below 1.5."""
+        assert encoding.features.costs is not None
+        position = encoding.features.costs.position
+        distance = position.norm(dim=2, keepdim=True) + 1e-6
+        score, decay = (3 * self.direction(encoding.users)).split(1, 2)
+        weights = (score - (3 + decay) * distance).softmax(1)
+        mean = 10 * (weights * position / distance).sum(1)
+        return 1.5 * mean * (1 + mean.square().sum(1, keepdim=True)).rsqrt()
+
+
+def _get_head_key(control_name: str) -> str:
+    """A part of a tensor's name in a stored agent. Torch reserves dots and some names."""
+    return f"control_{control_name.replace('.', '%2E')}"
+
+
+def _gather_entries(encoding: Encoding, schedules: Tensor) -> _Entries:
+    features = encoding.features
+    assert features.costs is not None
+    user_count, level_count = features.success.shape[2:]
+    users, links = schedules // level_count, features.costs.links
+    is_sent = (users[:, 0] < user_count).to(links.dtype)
+    success, energy = (
+        gather_links(each, schedules)[:, 0] for each in (features.success, features.costs.energy)
+    )
+    delay, log_sinr = (gather_links(each, users)[:, 0] for each in links.split(1, 3))
+    embeddings, overhead, samples = (
+        gather_users(each, users)[:, 0]
+        for each in (encoding.users, features.costs.overhead, features.samples)
+    )
+    columns = [
+        log_sinr,
+        ((schedules[:, 0] % level_count + 1).to(links.dtype) / level_count).log(),
+        success.logit(0.02) / 2,
+        is_sent.mean(1, keepdim=True).expand_as(is_sent) - 1,
+        (samples + 0.05).log(),
+    ]
+    band_blocks = features.costs.band_blocks
+    return _Entries(is_sent, embeddings, delay, energy, overhead, band_blocks, columns)
+
+
+def _estimate_costs(entries: _Entries, fractions: dict[str, Tensor]) -> Tensor:
+    """(B, R, 4): the delay, the energy, and the times to train and to upload, to first order in
+    the `fractions` of the controls' highest values."""
+    start, compute_delay, compute_energy = entries.overhead.unbind(2)[:3]
+    weights = fractions.get("bandwidth", 1) * entries.is_sent + 1e-6
+    width = entries.band_blocks * weights / weights.sum(1, keepdim=True)
+    width = torch.where(entries.band_blocks > 0, width.clamp(min=0.01), 1)
+    steps, frequency = fractions.get("local_steps", 1), fractions.get("cpu_frequency", 1)
+    training, upload = compute_delay * (steps / frequency), (entries.delay - start).relu() / width
+    energy = (
+        compute_energy * steps * frequency**2 + (entries.energy - compute_energy).relu() / width
+    )
+    return torch.stack([start - compute_delay + training + upload, energy, training, upload], 2)
+
+
+@functools.cache
+@torch.inference_mode(False)  # training may use what a prediction has cached
+def _compute_positions(
+    control: Control, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Each level's offset from the default, in initial standard deviations, and its fraction of
+    the highest value. Positive controls act as factors, so their offsets are logarithms.
+    """
+    levels = control.compute_levels()
+    if control.low > 0:
+        offsets = np.log(levels / control.default) / min(np.log(control.high / control.low) / 2, 1)
+    else:
+        offsets = 2 * (levels - control.default) / (control.high - control.low)
+    # The range spans at least 4 deviations, unless the nearest level would then not be explored.
+    offsets *= min(2, _MAX_LEVEL_DISTANCE / min(abs(offsets[offsets != 0]), default=1))
+    positions, fractions = torch.tensor(np.array([offsets, levels / (control.high or 1)]))
+    return positions.to(device, dtype), fractions.to(device, dtype)

@@ -11,7 +11,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from wfl_agents.pointer.encoder import HEAD_COUNT, Encoding, UpdateProxy, create_zero_layer
+from wfl_agents.pointer.encoder import (
+    CONTEXT_SIZE,
+    HEAD_COUNT,
+    Encoding,
+    UpdateProxy,
+    create_zero_layer,
+)
 from wfl_agents.pointer.features import Features, gather_links, gather_users
 from wfl_agents.pointer.interference import ReceptionModel
 from wfl_agents.pointer.uplink import (
@@ -37,15 +43,6 @@ class CriticInputs(NamedTuple):
     noise_weights: Tensor | None  # (B, NOISE_FEATURE_COUNT, 1), unless the outcome is observed
 
 
-class Effects(NamedTuple):
-    """What `EffectModel` predicts for K schedules with their controls."""
-
-    success: Tensor  # (B, K, R), before interference
-    received_value: Tensor  # (B, K, R): the value of a packet's controls if it is received
-    value: Tensor  # (B, K): the value of the controls and the spending, whatever is received
-    spending: Tensor  # (B, K, 2): the increase of `budget_spent`
-
-
 class Critic(nn.Module):
     """A network of averages over the received users, weighted as FedAvg weights their updates."""
 
@@ -62,10 +59,22 @@ class Critic(nn.Module):
         self.reception = ReceptionModel(self.hidden_size)
         self.link_weights = create_zero_layer(width, UPLINK_CHANNEL_COUNT)
         self.noise_weights = create_zero_layer(width, NOISE_FEATURE_COUNT)
+        self.context_value = nn.Sequential(
+            nn.Linear(CONTEXT_SIZE, CONTEXT_SIZE),
+            nn.LayerNorm(CONTEXT_SIZE),
+            nn.ReLU(),
+            create_zero_layer(CONTEXT_SIZE, 1),
+        )
 
     def compute_value(self, encoding: Encoding) -> Tensor:
         """(B, 1): the state's value. The first of its two terms is the offset of every outcome."""
-        return self.values(encoding.cell).sum(1, keepdim=True)
+        return self._compute_value_terms(encoding).sum(1, keepdim=True)
+
+    def _compute_value_terms(self, encoding: Encoding) -> Tensor:
+        terms = self.values(encoding.cell)
+        if encoding.context is None:
+            return terms
+        return terms + nn.functional.pad(self.context_value(encoding.context), (0, 1))
 
     def prepare_inputs(self, encoding: Encoding) -> CriticInputs:
         is_observed = encoding.features.is_outcome_observed
@@ -75,25 +84,19 @@ class Critic(nn.Module):
             self.updates.compute_target(encoding),
             self.context(encoding.cell)[:, None, None],
             self.output_weights(encoding.cell)[..., None] / 4,
-            self.values(encoding.cell)[:, :1, None],
+            self._compute_value_terms(encoding)[:, :1, None],
             None if is_observed else self.noise_weights(encoding.cell)[..., None],
         )
 
-    def compute_success(
-        self, features: Features, schedules: Tensor, effects: Effects | None = None
-    ) -> Tensor:
+    def compute_success(self, features: Features, schedules: Tensor) -> Tensor:
         """(B, K, R): the probability that each packet of a schedule is received."""
-        success = effects.success if effects else gather_links(features.success, schedules)
+        success = gather_links(features.success, schedules)
         if features.shares_block is None:
             return success
         return success * self.reception(features, schedules // features.success.shape[3])
 
     def evaluate_outcomes(
-        self,
-        inputs: CriticInputs,
-        schedules: Tensor,
-        received: Tensor,
-        effects: Effects | None = None,
+        self, inputs: CriticInputs, schedules: Tensor, received: Tensor
     ) -> Tensor:
         """(B, K, M): the values of M outcomes (B, K, M, R) that mark the received packets."""
         features = inputs.features
@@ -127,30 +130,23 @@ class Critic(nn.Module):
                 cost - (self.link_weights(user_hidden) * uplink).sum((2, 3)) / features.block_count
             )
             cost = cost + (compute_noise_features(features, users) @ inputs.noise_weights)[..., 0]
-        if effects:
-            values = values + (weights * effects.received_value[:, :, None]).sum(3)
-            cost = cost - effects.value
         return values - cost[..., None] + inputs.offset
 
     def evaluate_schedules(
-        self,
-        inputs: CriticInputs,
-        schedules: Tensor,
-        effects: Effects | None = None,
-        outcome_count: int = OUTCOME_COUNT,
+        self, inputs: CriticInputs, schedules: Tensor, outcome_count: int = OUTCOME_COUNT
     ) -> Tensor:
         """(B, K): the expected values over packet errors, from at most `outcome_count` outcomes."""
-        success = self.compute_success(inputs.features, schedules, effects)[:, :, None]
+        success = self.compute_success(inputs.features, schedules)[:, :, None]
         if not inputs.features.is_outcome_observed:
-            return self.evaluate_outcomes(inputs, schedules, success, effects)[..., 0]
+            return self.evaluate_outcomes(inputs, schedules, success)[..., 0]
         block_count = schedules.shape[2]
         if 2**block_count > outcome_count:
             received = _create_sobol_points(block_count, success.device)[:outcome_count] < success
-            return self.evaluate_outcomes(inputs, schedules, received, effects).mean(2)
+            return self.evaluate_outcomes(inputs, schedules, received).mean(2)
         outcomes = _enumerate_outcomes(block_count, success.device)
         probability = torch.where(outcomes, success, 1 - success).prod(3)
         received = outcomes.expand(*schedules.shape[:2], -1, -1)
-        return (probability * self.evaluate_outcomes(inputs, schedules, received, effects)).sum(2)
+        return (probability * self.evaluate_outcomes(inputs, schedules, received)).sum(2)
 
 
 @functools.cache

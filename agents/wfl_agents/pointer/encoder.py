@@ -1,41 +1,61 @@
 """The layers that the actor and the critic of `pointer` have in common."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from wfl_agents.pointer.costs import COST_FEATURE_COUNT
 from wfl_agents.pointer.features import USER_FEATURE_COUNT, Features
+from wfl_agents.pointer.problem import PROBLEM_FEATURE_COUNT
 from wfl_agents.pointer.uplink import UPLINK_CHANNEL_COUNT
 
 HEAD_COUNT = 2
+CONTEXT_SIZE = 96
+Activation = Callable[[Tensor], Tensor]
 
 
 class Encoding(NamedTuple):
     features: Features
     users: Tensor  # (B, U, width)
     cell: Tensor  # (B, width)
+    context: Tensor | None  # (B, CONTEXT_SIZE): the cell in its problem, if that is known
 
 
 class Encoder(nn.Module):
     """Message passing between users, with the inner products of residuals as edge weights."""
 
-    def __init__(self, width: int, depth: int) -> None:
+    def __init__(self, width: int, depth: int, activation: Activation) -> None:
         super().__init__()
+        self.activation = activation
         self.embedding = nn.Linear(USER_FEATURE_COUNT, width)
         self.uplink_embedding = nn.Parameter(torch.zeros(UPLINK_CHANNEL_COUNT, width))
         self.user_layers = nn.ModuleList(nn.Linear(2 * width, width) for _ in range(depth))
         self.cell_layers = nn.ModuleList(nn.Linear(width, width, bias=False) for _ in range(depth))
         self.cell_output = nn.Linear(width, width)
+        self.cost_embedding = nn.Parameter(torch.zeros(COST_FEATURE_COUNT, width))
+        self.problem_embedding = nn.Parameter(torch.zeros(PROBLEM_FEATURE_COUNT, width))
+        self.problem_weights = nn.Parameter(
+            torch.zeros(PROBLEM_FEATURE_COUNT, USER_FEATURE_COUNT * width)
+        )
+        self.problem_context = nn.Linear(width + PROBLEM_FEATURE_COUNT, CONTEXT_SIZE)
 
-    def forward(self, features: Features, cost_embedding: Tensor | None = None) -> Encoding:
-        users = self.embedding(features.users)
-        if features.costs is not None and cost_embedding is not None:
-            users = users + features.costs.users @ cost_embedding
+    def forward(self, features: Features) -> Encoding:
+        if (problem := features.problem) is None:
+            users = self.embedding(features.users)
+        else:
+            # Each problem has its own weights, since an input's meaning depends on it.
+            weights = self.embedding.weight.T
+            weights = torch.addmm(weights.flatten(), problem, self.problem_weights, alpha=0.5)
+            bias = torch.addmm(self.embedding.bias, problem, self.problem_embedding)[:, None]
+            users = torch.baddbmm(bias, features.users, weights.unflatten(1, (-1, bias.shape[2])))
+        if features.costs is not None:
+            users += features.costs.users @ self.cost_embedding
         if features.uplink is not None:
-            users = users + features.uplink.amax(1) @ self.uplink_embedding
-        users = users.relu_()
+            users += features.uplink.amax(1) @ self.uplink_embedding
+        users = self.activation(users)
         fraction = features.sample_fraction[:, None]
         sources = (features.residuals * (3 * fraction[..., None])).mT
         for user_layer, cell_layer in zip(self.user_layers, self.cell_layers, strict=True):
@@ -43,8 +63,11 @@ class Encoder(nn.Module):
             halves = users.unflatten(2, (2, -1)).transpose(1, 2)
             messages = (features.residuals @ (sources @ halves)).unbind(1)
             update = user_layer(torch.cat([users, *messages], 2)) + cell_layer(fraction @ users)
-            users = users + update.relu_()
-        return Encoding(features, users, self.cell_output((fraction @ users)[:, 0]).relu())
+            users = users + self.activation(update)
+        mean, context = (fraction @ users)[:, 0], None
+        if problem is not None:
+            context = self.activation(self.problem_context(torch.cat([mean, problem], 1)))
+        return Encoding(features, users, self.activation(self.cell_output(mean)), context)
 
 
 class UpdateProxy(nn.Module):
@@ -76,6 +99,12 @@ class UpdateProxy(nn.Module):
         """(B, HEAD_COUNT, 2, N). Half 0 of the layer is for updates, and half 1 for targets."""
         weight, bias = (each.chunk(2)[half] for each in self.coefficients.parameters())
         return functional.linear(users, weight, bias).mT.contiguous().unflatten(1, (-1, 2))
+
+
+def apply_normalized_relu(inputs: Tensor) -> Tensor:
+    """Without the layer normalization, most units become inactive in a long run."""
+    scale = inputs.new_full(inputs.shape[-1:], 0.5)
+    return functional.layer_norm(inputs, scale.shape, scale).relu_()
 
 
 def create_zero_layer(input_size: int, output_size: int) -> nn.Linear:

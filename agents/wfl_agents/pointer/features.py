@@ -24,7 +24,7 @@ class Costs(NamedTuple):
     energy: Tensor  # (B, R, U, L): `energy_share`, which unlike `Features.energy` has no bound
     overhead: Tensor
     position: Tensor
-    budget_rates: Tensor
+    band_blocks: Tensor
 
 
 class Features(NamedTuple):
@@ -41,6 +41,7 @@ class Features(NamedTuple):
     uplink: Tensor | None  # (B, R, U, channels), from `encode_uplink`
     shares_block: Tensor | None  # (B, R, R): 1 where two different entries share a block
     costs: Costs | None
+    problem: Tensor | None  # (B, PROBLEM_FEATURE_COUNT)
 
     @property
     def is_outcome_observed(self) -> bool:
@@ -67,6 +68,11 @@ def gather_users(values: Tensor, users: Tensor) -> Tensor:
     offsets = user_count * torch.arange(env_count, device=users.device)[:, None, None]
     rows = (users.clamp(max=user_count - 1) + offsets).flatten()
     return values.flatten(0, 1).index_select(0, rows).unflatten(0, users.shape)
+
+
+def compute_log_cost(costs: Tensor) -> Tensor:
+    """A delay or an energy, as a share of its limit, on a scale that suits an input."""
+    return (costs + 0.01).log() + 1
 
 
 def extract_features(observation: dict[str, Tensor], level_count: int) -> Features:
@@ -120,8 +126,9 @@ def extract_features(observation: dict[str, Tensor], level_count: int) -> Featur
         residuals = samples.new_zeros(len(samples), 2, samples.shape[1], 1)
         # A user's recent shortfall in FedAvg's weights is then the best estimate of its residual.
         parts.append(samples[:, None] * (1 - participation))
-    users = torch.cat(parts, 1).clamp_(-5, 5)
-    users = functional.pad(users.mT, (0, USER_FEATURE_COUNT - users.shape[1])).contiguous()
+    missing_count = USER_FEATURE_COUNT - sum(part.shape[1] for part in parts)
+    parts.append(samples.new_zeros(len(samples), missing_count, samples.shape[1]))
+    users = torch.cat(parts, 1).clamp_(-5, 5).mT.contiguous()
 
     envs = torch.arange(len(samples), device=samples.device)[:, None]
     success, energy = success[envs, :, order], energy[envs, :, order]
@@ -133,7 +140,7 @@ def extract_features(observation: dict[str, Tensor], level_count: int) -> Featur
     costs = None
     if "link_costs" in observation:
         links = (observation[key][envs, :, order] for key in ("link_costs", "energy_share"))
-        others = (observation[key] for key in ("overhead", "position", "budget_rates"))
+        others = (observation[key] for key in ("overhead", "position", "band_blocks"))
         costs = Costs(observation["cost_features"], *links, *others)
     return Features(
         users,
@@ -147,19 +154,20 @@ def extract_features(observation: dict[str, Tensor], level_count: int) -> Featur
         uplink,
         shares_block,
         costs,
+        observation.get("problem"),
     )
 
 
-def extract_link_features(features: Features) -> Tensor:
-    """(B, LINK_FEATURE_COUNT, R, L, U): each link, and its user's links on the later blocks."""
-    success, energy = features.success.mT.contiguous(), features.energy.mT
+def weight_link_features(features: Features, weights: Tensor) -> Tensor:
+    """(B, n, R, L, U): sums, under `weights` (B, n, LINK_FEATURE_COUNT, U), of features of each
+    link and of its user's links on the later blocks."""
+    success, energy = features.success.mT.contiguous(), features.energy.mT.contiguous()
     later_count = torch.arange(success.shape[1] - 1, -1, -1, device=success.device)[:, None, None]
     later = functional.pad(success[:, 1:].amax(2, keepdim=True), (0, 0, 0, 0, 0, 1)).flip(1)
     later_best = later.cummax(1).values.flip(1)
     later_mean = later.cumsum(1).flip(1) / later_count.clamp(min=1)
     remaining = (later_count / features.block_count[:, :, None, None]).clamp(max=1)
     columns = [
-        torch.ones_like(success),
         success,
         4 * success * (1 - success),
         energy,
@@ -170,7 +178,11 @@ def extract_link_features(features: Features) -> Tensor:
         remaining,
         remaining * success,
     ]
-    return torch.stack(torch.broadcast_tensors(*columns), 1)
+    # Stacking the columns would broadcast each to the largest shape, which is several times slower.
+    total, *factors = weights[:, :, :, None, None].unbind(2)
+    for factor, column in sorted(zip(factors, columns, strict=True), key=lambda x: x[1].numel()):
+        total = torch.addcmul(total, factor, column[:, None])
+    return total
 
 
 def _get_links(observation: dict[str, Tensor], level_count: int) -> tuple[Tensor, Tensor]:

@@ -12,18 +12,22 @@ from wfl_agents.pointer.uplink import DECADES_PER_UNIT, MIN_LOG_SINR
 INTERFERENCE_FEATURE_COUNT = 4
 
 
-def compute_interference_features(features: Features, blocks: slice, users: Tensor) -> Tensor:
+def compute_interference_features(
+    features: Features, blocks: slice, users: Tensor, interferer_count: int
+) -> Tensor:
     """(B, n, K, U, 4): how a candidate on n `blocks` and the earlier `users` (B, K, R) interfere.
 
     The features are x and 4x(1 − x), for x the interferers' fraction of the power at the
-    candidate's station, and for x the candidate's fraction at each interferer's station.
+    candidate's station, and for x the candidate's fraction at each interferer's station. An entry
+    shares its block with `interferer_count` others.
     """
     log_sinr, shares_block = _get_interference_inputs(features)
     shares_block = shares_block[:, blocks].tril((blocks.start or 0) - 1)
     sinr = _convert_to_power(log_sinr[:, blocks])
     # Only these earlier entries interfere, and one block has few.
     is_relevant = shares_block.amax(1)
-    entries = is_relevant.topk(int(is_relevant.sum(1).max())).indices[:, None]
+    count = min(sinr.shape[1] * interferer_count, is_relevant.shape[1])
+    entries = is_relevant.topk(count).indices[:, None]
     users = users.take_along_dim(entries, 2)
     is_interferer = shares_block.take_along_dim(entries, 2)[:, :, None] * (
         users[:, None] < sinr.shape[2]

@@ -14,7 +14,7 @@ from wfl_agents.specs.any_size import (
     zero_parameters,
 )
 from wfl_agents.specs.base import Spaces
-from wfl_gym.scenario.resolved import ResolvedScenario
+from wfl_gym.scenario import Scenario
 from wfl_gym.utils.arrays import Array, IntArray, Observation
 
 _WIDTH = 32
@@ -122,7 +122,7 @@ class AssignmentSpec(AnySizeSpec):
     }
 
     @classmethod
-    def get_weights_name(cls, scenario: ResolvedScenario) -> str:
+    def get_weights_name(cls, scenario: Scenario) -> str:
         return "assignment"
 
     def get_spaces(self, env_spaces: Spaces) -> Spaces:

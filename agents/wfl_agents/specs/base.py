@@ -8,6 +8,7 @@ from gymnasium import spaces
 from stable_baselines3 import PPO
 
 from wfl_gym.mdp.layout import ActionLayout
+from wfl_gym.scenario import Scenario
 from wfl_gym.scenario.resolved import ResolvedScenario
 from wfl_gym.utils.arrays import Array, BoolArray, Observation
 
@@ -41,6 +42,8 @@ class AgentSpec:
     """Whether `decode` gives the controls of `list_controls`. If not, all take their defaults."""
     shares_reward_scale: ClassVar[bool] = False
     """Whether the rewards of all training envs get one scale, and not one for each scenario."""
+    trains_envs_separately: ClassVar[bool] = False
+    """Whether the algorithm takes `tasks`, a `VecEnv` and a scenario for each training env."""
 
     def __init__(self, scenario: ResolvedScenario) -> None:
         self.scenario = scenario
@@ -73,7 +76,7 @@ class AgentSpec:
         return policy_kwargs
 
     @classmethod
-    def get_weights_name(cls, scenario: ResolvedScenario) -> str:
+    def get_weights_name(cls, scenario: Scenario) -> str:
         """The stem of the shipped weights file for `scenario`."""
         raise ValueError(f"{cls.__name__} has no shipped weights")
 

@@ -22,7 +22,7 @@ from wfl_agents.specs.priority_features import (
     compute_user_features,
 )
 from wfl_baselines.planner.plan import Plan, Planner
-from wfl_gym.scenario.resolved import ResolvedScenario
+from wfl_gym.scenario import Scenario
 from wfl_gym.utils.arrays import Array, Observation
 
 _WIDTH = 64
@@ -77,7 +77,7 @@ class PrioritySpec(AnySizeSpec):
     }
 
     @classmethod
-    def get_weights_name(cls, scenario: ResolvedScenario) -> str:
+    def get_weights_name(cls, scenario: Scenario) -> str:
         return f"priority-{scenario.reports}" + "-battery" * (scenario.battery_capacity is not None)
 
     def get_spaces(self, env_spaces: Spaces) -> Spaces:

@@ -29,6 +29,15 @@ def describe_env(
     }
 
 
+def merge_descriptions(descriptions: list[dict[str, Any]]) -> dict[str, Any]:
+    """The first `describe_env` with reports, if any, with what the others add."""
+    first = max(descriptions, key=lambda each: each["reports"] != "none")
+    return first | {
+        "controls": {k: v for each in descriptions for k, v in each["controls"].items()},
+        "needs_reports": all(each["reports"] != "none" for each in descriptions),
+    }
+
+
 def get_trained_controls(trained: dict[str, Any]) -> list[str]:
     """The names of the controls in a result of `describe_env` of any release."""
     released = {"power": "power_control", "compression_level": "compression_control"}
@@ -39,7 +48,7 @@ def validate_compatibility(
     name: str, spec_class: type[AgentSpec], trained: dict[str, Any], current: dict[str, Any]
 ) -> None:
     """Raise a `ValueError` unless an agent `trained` on one `describe_env` runs on `current`."""
-    if trained["reports"] != "none" and current["reports"] == "none":
+    if trained.get("needs_reports", trained["reports"] != "none") and current["reports"] == "none":
         raise ValueError(f'{name} needs the users\' reports: set reports="{trained["reports"]}"')
     if spec_class.any_size:
         return

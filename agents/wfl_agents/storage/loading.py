@@ -14,6 +14,7 @@ from wfl_agents.storage.compatibility import (
     get_trained_controls,
     validate_compatibility,
 )
+from wfl_agents.storage.defaults import get_stored_defaults
 from wfl_baselines.policy import get_env_attribute
 from wfl_gym.mdp.observations import REPORT_KEYS, make_observation_space
 from wfl_gym.utils.errors import make_unknown_name_error
@@ -76,4 +77,5 @@ def _resolve_stored_architecture(
                 f"{name} was trained with {key}={stored[key]}, and loading never imports what a "
                 f"file names: pass {key}=... to load, or RUN:{key}=file.py:Name to a command"
             )
-    return resolve_architecture(agent, stored | policy_kwargs)
+    defaults = get_stored_defaults(record)["policy_kwargs"]
+    return resolve_architecture(agent, defaults | stored | policy_kwargs)

@@ -16,9 +16,10 @@ from stable_baselines3.common.utils import LinearSchedule, set_random_seed
 from wfl_agents import get_agent_path
 from wfl_agents.architecture import Architecture, resolve_architecture
 from wfl_agents.config import TrainingConfig
-from wfl_agents.storage.agent_file import read_agent
+from wfl_agents.storage.agent_file import AgentFile, read_agent
 from wfl_agents.storage.checkpoints import get_policy_weights, restore_model
-from wfl_agents.storage.compatibility import describe_env
+from wfl_agents.storage.compatibility import describe_env, merge_descriptions
+from wfl_agents.storage.defaults import get_current_defaults, get_stored_defaults
 from wfl_agents.storage.run_directory import (
     BEST,
     is_best_untrained,
@@ -29,12 +30,13 @@ from wfl_agents.storage.run_directory import (
     validate_new_run,
 )
 from wfl_agents.training.callback import CheckpointCallback, ProgressCallback
-from wfl_agents.training.env import TrainingEnv
+from wfl_agents.training.env import TrainingEnv, create_training_envs
 from wfl_agents.training.env_definitions import EnvDefinition, resolve_env_definitions
 from wfl_agents.training.fingerprints import compute_run_fingerprints
 from wfl_agents.training.process_state import defer_interrupt, isolate_global_state
 from wfl_agents.training.validation import Validator
 from wfl_baselines.policy import get_env_attribute
+from wfl_gym.envs.factory import make_env_scenario
 from wfl_gym.learning.trainers.pytorch.runtime import find_device
 from wfl_gym.utils.errors import make_unknown_name_error
 from wfl_gym.utils.files import lock_directory
@@ -43,7 +45,7 @@ from wfl_gym.utils.provenance import get_command_line, get_versions
 # Either the run sets these itself, or the agent's file could not rebuild what they create.
 _RESERVED_KEYWORDS = {
     *("policy", "env", "seed", "device", "tensorboard_log", "policy_kwargs", "use_sde"),
-    *("args", "kwargs"),
+    *("args", "kwargs", "tasks"),
 }
 
 
@@ -103,25 +105,34 @@ def _run_training(
     previous: dict[str, Any] = (
         checkpoint.record if checkpoint else {"commands": [], "steps": 0, "history": []}
     )
+    source = checkpoint or _read_initial_weights(config, definitions[0])
+    defaults = get_current_defaults(config.agent)
+    if source and source.record["agent"] == config.agent:
+        defaults = get_stored_defaults(source.record)
+    stored_kwargs = {
+        k: v for k, v in defaults["policy_kwargs"].items() if k not in config.policy_kwargs
+    }
+    architecture = architecture._replace(policy_kwargs=architecture.policy_kwargs | stored_kwargs)
     with contextlib.ExitStack() as stack:
-        env = TrainingEnv(config, architecture, definitions, previous["steps"])
-        stack.callback(env.close)
-        envs = [group.env for group in env.groups]
-        fingerprints = compute_run_fingerprints(config, architecture, definitions, envs)
+        envs = create_training_envs(config, architecture, definitions, previous["steps"])
+        for env in envs:
+            stack.callback(env.close)
+        vector_envs = [group.env for env in envs for group in env.groups]
+        fingerprints = compute_run_fingerprints(config, architecture, definitions, vector_envs)
         validate_fingerprints(directory, previous, fingerprints)
-        model = _create_model(config, architecture, env)
+        model = _create_model(config, architecture, envs, defaults["algorithm"])
         if checkpoint:
             restore_model(model, checkpoint.tensors)
             model.num_timesteps = previous["steps"]
-        elif config.initial_weights:
-            _load_initial_weights(config, model, env)
+        elif source:
+            _load_initial_weights(config, model, source)
         if model.num_timesteps >= config.steps:
             return
-        first, stored_config = env.groups[0], serialize_config(config)
-        output_size = get_env_attribute(first.env, "output_size")
+        stored_config = serialize_config(config)
         record = {
             "agent": stored_config["agent"],
-            "fit": describe_env(first.scenario, output_size, first.env.single_observation_space),
+            "fit": merge_descriptions([_describe_env(env) for env in vector_envs]),
+            "defaults": defaults,
             "config": stored_config,
             "fingerprints": fingerprints,
             "commands": [*previous["commands"], get_command_line()],
@@ -129,6 +140,9 @@ def _run_training(
             "steps": previous["steps"],
             "history": previous["history"],
         }
+        if config.validation_env:
+            validation_config = config.model_copy(update={"env": config.validation_env})
+            definitions = resolve_env_definitions(validation_config, architecture.spec_class.action)
         validator = Validator(config, architecture, definitions)
         stack.callback(validator.close)
         callback = CheckpointCallback(config, validator, directory, record, progress)
@@ -139,8 +153,13 @@ def _run_training(
             model.learn(config.steps - model.num_timesteps, callback, reset_num_timesteps=False)
 
 
-def _create_model(config: TrainingConfig, architecture: Architecture, env: TrainingEnv) -> Any:
-    spec_class = architecture.spec_class
+def _create_model(
+    config: TrainingConfig,
+    architecture: Architecture,
+    envs: list[TrainingEnv],
+    defaults: dict[str, Any],
+) -> Any:
+    spec_class, env = architecture.spec_class, envs[0]
     signature = dict(inspect.signature(spec_class.algorithm).parameters)
     if "kwargs" in signature:  # a subclass that forwards to its parent
         signature = {**inspect.signature(spec_class.algorithm.__base__).parameters, **signature}
@@ -148,7 +167,9 @@ def _create_model(config: TrainingConfig, architecture: Architecture, env: Train
     for name in config.algorithm:
         if name not in known:
             raise make_unknown_name_error("algorithm keyword", name, known)
-    keywords = spec_class.hyperparameters | config.algorithm
+    keywords = spec_class.hyperparameters | defaults | config.algorithm
+    if spec_class.trains_envs_separately:
+        keywords["tasks"] = [(each, each.groups[0].spec.scenario) for each in envs]
     # SB3 edits its policy's keywords in place.
     policy_kwargs = env.groups[0].spec.get_policy_kwargs(architecture.policy_kwargs)
     keywords |= {"policy_kwargs": copy.deepcopy(policy_kwargs), "seed": config.seed}
@@ -160,8 +181,19 @@ def _create_model(config: TrainingConfig, architecture: Architecture, env: Train
         raise ValueError(f"algorithm or policy_kwargs: {error}") from error
 
 
-def _load_initial_weights(config: TrainingConfig, model: Any, env: TrainingEnv) -> None:
-    file = read_agent(get_agent_path(str(config.initial_weights), env.groups[0].scenario))
+def _describe_env(env: Any) -> dict[str, Any]:
+    scenario, output_size = (get_env_attribute(env, key) for key in ("scenario", "output_size"))
+    return describe_env(scenario, output_size, env.single_observation_space)
+
+
+def _read_initial_weights(config: TrainingConfig, definition: EnvDefinition) -> AgentFile | None:
+    if not config.initial_weights:
+        return None
+    scenario = make_env_scenario(definition.spec, **definition.settings)
+    return read_agent(get_agent_path(config.initial_weights, scenario))
+
+
+def _load_initial_weights(config: TrainingConfig, model: Any, file: AgentFile) -> None:
     try:
         model.policy.load_state_dict(get_policy_weights(file.tensors))
     except RuntimeError as error:

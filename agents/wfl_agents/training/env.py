@@ -31,8 +31,10 @@ _MAX_SCALED_REWARD = 10
 class _EnvGroup:
     """The envs of one scenario."""
 
-    def __init__(self, env: Any, architecture: Architecture, objective: str) -> None:
-        self.env, self.objective = env, objective
+    def __init__(
+        self, env: Any, architecture: Architecture, objective: str, first_seed: int
+    ) -> None:
+        self.env, self.objective, self.first_seed = env, objective, first_seed
         self.scenario = get_env_attribute(env, "scenario")
         self.spec = architecture.create_spec(self.scenario)
         self.spaces = get_policy_spaces(self.spec, env.single_observation_space)
@@ -46,9 +48,9 @@ class _EnvGroup:
         # The native env can step without building infos.
         self._step_env = env.step_envs if isinstance(env, WirelessFLVectorEnv) else env.step
 
-    def reset(self, first_seed: int) -> Any:
+    def reset(self) -> Any:
         repeats = ENVS_PER_SEED if self.objective == "expected_samples" else 1
-        seeds = [first_seed + index // repeats for index in range(self.env.num_envs)]
+        seeds = [self.first_seed + index // repeats for index in range(self.env.num_envs)]
         self.observation = self.env.reset(seed=seeds)[0]
         return self._encode_inputs(self.spec, self.observation)
 
@@ -98,25 +100,36 @@ class _EnvGroup:
         return np.clip(scaled, -_MAX_SCALED_REWARD, _MAX_SCALED_REWARD).astype(np.float32)
 
 
-class TrainingEnv(VecEnv):
-    """The scenarios of a config in one batch. `completed_steps` gives a resumed run new seeds."""
+def create_training_envs(
+    config: TrainingConfig,
+    architecture: Architecture,
+    definitions: list[EnvDefinition],
+    completed_steps: int = 0,
+) -> list["TrainingEnv"]:
+    """One env for all `definitions`, or one each. A resumed run's `completed_steps` shift seeds."""
+    multiple = len(definitions) * (ENVS_PER_SEED if config.objective == "expected_samples" else 1)
+    if config.num_envs % multiple:
+        raise ValueError(f"num_envs is {config.num_envs}; it must be a multiple of {multiple}")
+    size = config.num_envs // len(definitions)
+    start = (config.seed + 1) * _SEEDS_PER_RUN + completed_steps % (_SEEDS_PER_RUN // 2)
+    first_seeds = SEED_RANGES["training"][start : start + config.num_envs : size]
+    groups = [
+        _EnvGroup(definition.make_env(size), architecture, config.objective, first_seed)
+        for definition, first_seed in zip(definitions, first_seeds, strict=True)
+    ]
+    if architecture.spec_class.shares_reward_scale:
+        for group in groups:
+            group.reward_statistics = groups[0].reward_statistics
+    if architecture.spec_class.trains_envs_separately:
+        return [TrainingEnv(config, [group]) for group in groups]
+    return [TrainingEnv(config, groups)]
 
-    def __init__(
-        self,
-        config: TrainingConfig,
-        architecture: Architecture,
-        definitions: list[EnvDefinition],
-        completed_steps: int = 0,
-    ) -> None:
-        group_count = len(definitions)
-        multiple = group_count * (ENVS_PER_SEED if config.objective == "expected_samples" else 1)
-        if config.num_envs % multiple:
-            raise ValueError(f"num_envs is {config.num_envs}; it must be a multiple of {multiple}")
-        group_size = config.num_envs // group_count
-        self.groups = [
-            _EnvGroup(definition.make_env(group_size), architecture, config.objective)
-            for definition in definitions
-        ]
+
+class TrainingEnv(VecEnv):
+    """Several scenarios in one batch, padded to the same size."""
+
+    def __init__(self, config: TrainingConfig, groups: list[_EnvGroup]) -> None:
+        self.groups = groups
         self._validate_groups(config)
         input_spaces, output_spaces = zip(*(group.spaces for group in self.groups), strict=True)
         input_space = merge_observation_spaces(input_spaces)
@@ -124,13 +137,9 @@ class TrainingEnv(VecEnv):
             output_spaces, [group.spec.action_layout for group in self.groups]
         )
         for group in self.groups:
-            if group.spec.shares_reward_scale:
-                group.reward_statistics = self.groups[0].reward_statistics
             if get_shapes(group.spaces[0]) != get_shapes(input_space):
                 group.padded_space = input_space
-        super().__init__(config.num_envs, input_space, output_space)
-        start = (config.seed + 1) * _SEEDS_PER_RUN + completed_steps % (_SEEDS_PER_RUN // 2)
-        self._first_seeds = SEED_RANGES["training"][start : start + config.num_envs : group_size]
+        super().__init__(sum(group.env.num_envs for group in groups), input_space, output_space)
 
     def _validate_groups(self, config: TrainingConfig) -> None:
         first = self.groups[0]
@@ -151,8 +160,7 @@ class TrainingEnv(VecEnv):
                 raise ValueError(f"{config.agent} can't train on envs of different sizes together")
 
     def reset(self) -> Any:
-        pairs = zip(self.groups, self._first_seeds, strict=True)
-        return _concatenate_batches([group.reset(seed) for group, seed in pairs])
+        return _concatenate_batches([group.reset() for group in self.groups])
 
     def step_async(self, actions: Array) -> None:
         self._outputs = np.split(actions, len(self.groups))
@@ -186,6 +194,8 @@ class TrainingEnv(VecEnv):
 
 
 def _concatenate_batches(batches: Any) -> Any:
+    if len(batches) == 1:
+        return batches[0]
     if isinstance(batches[0], dict):
         return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
     return np.concatenate(batches)

@@ -1,6 +1,6 @@
 """Scheduling under a long-term energy budget, after Xu and Wang (arXiv:2004.04314)."""
 
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -68,21 +68,22 @@ class Lyapunov(Rule):
 
 
 def compute_level_links(
-    scenario: ResolvedScenario, observation: Observation
+    scenario: ResolvedScenario, observation: Observation, control_name: str = "power"
 ) -> tuple[FloatArray, FloatArray]:
-    """Each link's success probability and energy at each power level: (levels, B, U, R)."""
-    success, energy = observation["success"][None], observation["energy_share"][None]
-    if "power" not in scenario.action_controls:
-        return success, energy
-    query, (*fractions, _) = (
-        LinkQuery.from_observation(scenario, observation),
-        scenario.action_controls["power"].compute_levels(),
-    )
+    """Each link's success probability and energy at each level of a control: (levels, B, U, R)."""
+    observed = observation["success"], observation["energy_share"]
+    if (control := scenario.action_controls.get(control_name)) is None:
+        return observed[0][None], observed[1][None]
+    query = LinkQuery.from_observation(scenario, observation)
     # The margin covers the rounding of the observation.
     max_delay = 0.999 * expand_envs(query.scenario.max_delay, 3)
     energy_unit = expand_envs(query.scenario.energy_unit, 3)
-    reduced = [query.compute_links(power=fraction) for fraction in fractions]
-    return (
-        np.array([*((1 - x.error_rate) * (x.delay <= max_delay) for x in reduced), *success]),
-        np.array([*(links.energy / energy_unit for links in reduced), *energy]),
-    )
+
+    def compute_links(level: Any) -> tuple[FloatArray, FloatArray]:
+        links = query.compute_links(**{control_name: int(level) if control.integer else level})
+        return (1 - links.error_rate) * (links.delay <= max_delay), links.energy / energy_unit
+
+    pairs = [
+        observed if x == control.default else compute_links(x) for x in control.compute_levels()
+    ]
+    return np.array([pair[0] for pair in pairs]), np.array([pair[1] for pair in pairs])

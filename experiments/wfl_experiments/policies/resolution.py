@@ -133,8 +133,9 @@ def _resolve_agents(text: str, spec: Spec, scenario: ResolvedScenario) -> list[P
     def read_agent(name: str, source: str, group: str | None = None) -> PolicySpec:
         path = wfl_agents.get_agent_path(source, scenario)
         weights = AgentWeights.read(path)
+        is_native = source in wfl_agents.SHIPPED or not weights.has_own_env
         return SavedAgentSpec(
-            name, weights, spec.parameters, group=group, needs_native_spaces=not weights.has_own_env
+            name, weights, spec.parameters, group=group, needs_native_spaces=is_native
         )
 
     source = spec.source
