@@ -10,6 +10,6 @@ from wfl_experiments import compare
 STEPS = int(sys.argv[1]) if len(sys.argv) > 1 else 4000
 
 with tempfile.TemporaryDirectory() as output_directory:
-    config = TrainingConfig(env="wfl/DigitsNonIID-v0", steps=STEPS, num_envs=4, validation_seeds=4)
+    config = TrainingConfig(env="wfl/DigitsNonIID-v0", steps=STEPS, validation_seeds=4)
     agent = train(config, output_directory)
     print(compare("wfl/DigitsNonIID-v0", [{"my agent": agent}, "best-rule"], seeds=8))
