@@ -9,7 +9,7 @@ from wfl_gym.mdp.layout import Action, ActionLayout
 from wfl_gym.radio.links.model import Workload
 from wfl_gym.radio.links.query import find_assigned_users
 from wfl_gym.radio.links.request import LinkRequest
-from wfl_gym.radio.links.transmissions import Transmissions
+from wfl_gym.radio.links.transmissions import LIMIT_TOLERANCE, Transmissions
 from wfl_gym.radio.multiple_access import MultipleAccess
 from wfl_gym.radio.radio import Radio
 from wfl_gym.state import UNASSIGNED, State
@@ -71,7 +71,11 @@ class Scheduler:
             is_sent, level = schedule.block != UNASSIGNED, request.compression_level
             schedule.compression_level[:] = 0 if level is None else level * is_sent
             schedule.bandwidth[:] = self.workload.width * is_sent
-        if self._are_links_independent and request.deadline is None:
+        if self._are_links_independent:
+            if request.deadline is not None:  # the clock then stops the late users' work
+                is_late = schedule.delay > request.deadline * (1 + LIMIT_TOLERANCE)
+                schedule.error_rate[is_late] = 1
+                np.minimum(schedule.delay, request.deadline, out=schedule.delay, where=~is_late)
             return
         users = layout.scenario.users
         envs = np.arange(len(assignment))[:, None]

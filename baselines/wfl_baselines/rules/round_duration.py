@@ -12,7 +12,7 @@ from wfl_gym.matching import match_weights
 from wfl_gym.radio.links.curves import interpolate_curve
 from wfl_gym.radio.links.query import LinkQuery
 from wfl_gym.radio.links.request import LinkRequest
-from wfl_gym.radio.multiple_access.allocators import _compute_min_width
+from wfl_gym.radio.multiple_access.allocators import compute_min_width
 from wfl_gym.scenario.resolved import ResolvedScenario
 from wfl_gym.utils.arrays import BoolArray, FloatArray, IntArray, Observation
 from wfl_gym.utils.jit import kernel
@@ -129,7 +129,7 @@ def _find_next_users(
             duration = math.sqrt(low * durations[env])
             selected_width, min_width, narrowest_user = 0.0, math.inf, 0
             for user in range(terms.shape[1]):
-                width = _compute_min_width(affordable, terms[env, user], duration)
+                width = compute_min_width(affordable, terms[env, user], duration)
                 if is_selected[env, user]:
                     selected_width += width
                 elif width < min_width:

@@ -33,7 +33,9 @@ def minimize(objective, start, bounds, *inequalities):
     result = optimize.minimize(
         objective, start, method="SLSQP", bounds=bounds, constraints=constraints, tol=1e-12
     )
-    assert result.success
+    # At this tolerance SLSQP may end in a failed line search (8), so feasibility is checked too.
+    assert result.status in (0, 8)
+    assert all(np.min(each["fun"](result.x)) > -1e-8 for each in constraints)
     return result
 
 

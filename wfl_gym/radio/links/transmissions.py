@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 NODE_COUNT = 256  # of the quadrature over fading that the station does not know
 _NODE_CHUNK_SIZE = 2**20  # array entries
 _MAX_ATTEMPTS = 10**9
-_TOLERANCE = 1e-9  # P* and the allocators put uploads exactly on their limits
+LIMIT_TOLERANCE = 1e-9  # P* and the allocators put uploads exactly on their limits
 
 # The received power (B, K, C, S) at a slice of K quadrature nodes
 PowerSampler = Callable[["Transmissions", slice], FloatArray]
@@ -26,7 +26,7 @@ PowerSampler = Callable[["Transmissions", slice], FloatArray]
 
 def count_attempts(time_budget: FloatArray, upload_time: FloatArray) -> IntArray:
     """The complete uploads that fit in `time_budget`."""
-    count = np.fmin(np.fmax(time_budget / upload_time + _TOLERANCE, 0), _MAX_ATTEMPTS)
+    count = np.fmin(np.fmax(time_budget / upload_time + LIMIT_TOLERANCE, 0), _MAX_ATTEMPTS)
     return count.astype(np.int64)
 
 

@@ -110,7 +110,7 @@ def solve_shares(
 
 
 @subroutine
-def _compute_min_width(affordable: FloatArray, terms: FloatArray, end_time: float) -> float:
+def compute_min_width(affordable: FloatArray, terms: FloatArray, end_time: float) -> float:
     """The least width at which a sender finishes by `end_time`, within its power and energy."""
     upload_time = end_time - terms[_START]
     headroom = terms[_SINR] * upload_time / terms[_PAYLOAD]
@@ -159,7 +159,7 @@ def _solve_shares(
                 # On its energy budget, a link's SINR does not depend on its width.
                 limit = fraction * interpolate_curve(affordable, math.log(headroom))
                 row[_AFFORDABLE_CAPACITY] = interpolate_curve(capacity, math.log(limit))
-                width = _compute_min_width(affordable, row, deadline)
+                width = compute_min_width(affordable, row, deadline)
                 if width <= total_width:
                     senders[count], widths[env, user], count = user, width, count + 1
         count = _drop_widest(total_width, terms, senders[:count], widths[env])
@@ -208,10 +208,10 @@ def _minimize_delay(
     for _ in range(_BISECTION_STEPS):
         middle, required_width = (low + high) / 2, 0.0
         for row in terms:
-            required_width += _compute_min_width(affordable, row, middle)
+            required_width += compute_min_width(affordable, row, middle)
         low, high = (middle, high) if required_width > total_width else (low, middle)
     for i in range(len(users)):
-        widths[users[i]] = _compute_min_width(affordable, terms[i], high)
+        widths[users[i]] = compute_min_width(affordable, terms[i], high)
 
 
 @subroutine
