@@ -385,3 +385,16 @@ def test_larger_output_layer_is_indexed_by_label():
     assert_same(population.sample_indices, make_population(**settings).sample_indices)
     with pytest.raises(ValueError, match="4 outputs"):
         make("Regression", dataset=(X, y + 1), model=lambda: torch.nn.Linear(3, 4))
+
+
+def test_csv_file_is_encoded_again_only_if_it_or_its_settings_change(tmp_path):
+    def load_csv(slope, **settings):
+        rows = (f"{x % 11},{x % 5},{slope * (x % 7) / 10}" for x in range(1, 200, 3))
+        (tmp_path / "data.csv").write_text("\n".join(["x,z,y", *rows]))
+        settings |= {"dataset": tmp_path / "data.csv", "target_column": "y", "task": "regression"}
+        return make("Regression", **settings).simulator.population.train
+
+    first = load_csv(1)
+    assert load_csv(1).features is first.features
+    assert (load_csv(2).targets != first.targets).any()
+    assert load_csv(2, feature_columns="x").features.shape[1] < first.features.shape[1]
