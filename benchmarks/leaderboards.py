@@ -41,7 +41,7 @@ class Case(NamedTuple):
     settings: dict[str, Any] = {}  # noqa: RUF012
     policies: tuple[str, ...] = ()
     reference: str | None = None  # by default, the shipped ranking's best rule
-    seed_count: int = 64
+    seed_count: int = 256
 
     def __str__(self) -> str:
         shown = {k: v.name if isinstance(v, Path) else v for k, v in self.settings.items()}
@@ -69,12 +69,13 @@ SERVERS = [
 ]
 CSV_SETTINGS = {"dataset": CSV_PATH, "target_column": "target", "task": "regression"}
 OTHER_CASES = [
-    Case("Regression-v0", {}, ("round-robin", "hungarian"), "random-priority", 256),
-    Case("Popularity-v0", {}, ("round-robin", "hungarian"), "random-priority", 256),
-    Case("Regression-v0", CSV_SETTINGS | {"reports": "polled"}, (), "random-priority", 256),
+    Case("Regression-v0", {}, ("round-robin", "hungarian"), "random-priority"),
+    Case("Popularity-v0", {}, ("round-robin", "hungarian"), "random-priority"),
+    Case("Regression-v0", CSV_SETTINGS | {"reports": "polled"}, (), "random-priority"),
+    Case("Regression-v0", {"reports": "polled"}, (), "random-priority"),
     Case("Crowd-v0", {}, (), "random-priority", 8),
-    *(Case(DYNAMIC_IDS[0], each, ("round-robin",), "random-priority", 32) for each in SERVERS[:2]),
-    *(Case(DYNAMIC_IDS[0], each, (), "random-priority", 32) for each in SERVERS[2:]),
+    *(Case(DYNAMIC_IDS[0], each, ("round-robin",), "random-priority", 64) for each in SERVERS[:2]),
+    *(Case(DYNAMIC_IDS[0], each, (), "random-priority", 64) for each in SERVERS[2:]),
 ]
 SECTIONS = {
     "## Against the best tuned rule\n\nMNIST ran on a 5,000-image subset of the training set.": (

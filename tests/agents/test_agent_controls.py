@@ -94,9 +94,11 @@ def test_link_at_the_chosen_compression_level_is_the_envs():
 @pytest.mark.parametrize("task", ["Bandwidth", "Energy", "UAV", "Compression"])
 def test_shipped_network_sets_the_builtin_controls_and_no_others(task):
     controls = [*TASKS[task][1].get("controls", ()), Targets]
-    env = gymnasium.make(f"wfl-bench/{task}-v0", action_format="dict", controls=controls)
-    agent, observation, actions = wfl_agents.load("pointer", env), env.reset(seed=0)[0], []
-    for _ in range(8):
+    env = gymnasium.make_vec(f"wfl-bench/{task}-v0", 8, action_format="dict", controls=controls)
+    torch.manual_seed(0)  # a default may be the most probable level throughout
+    agent = wfl_agents.load("pointer", env, deterministic=False)
+    observation, actions = env.reset(seed=0)[0], []
+    for _ in range(3):
         actions.append(agent(observation))
         observation = env.step(actions[-1])[0]
     for name, control in env.unwrapped.scenario.action_controls.items():

@@ -70,17 +70,18 @@ def test_assignment_reaches_99_percent_of_the_hungarians_objective(env_name):
     [
         ("pointer", "Popularity", {}, "random-priority"),
         ("pointer", "Regression", {"reports": "polled"}, "random-priority"),
-        ("pointer", "DigitsNonIID", {"reports": "none"}, "random-priority"),
+        *(("pointer", name, {}, "best-rule") for name in ("DigitsNonIID", "DigitsBattery")),
         ("priority", "DigitsFading", {}, "best-rule"),
         ("priority", "DigitsBattery", {}, "best-rule"),
     ],
 )
 def test_shipped_network_beats_a_rule(name, env_name, settings, rule):
     """test_pointer.py has the suite."""
-    env = make_vec(env_name, 6, **settings)
+    seeds = range(24 if name == "pointer" else 6)
+    env = make_vec(env_name, len(seeds), **settings)
     agent_loss, rule_loss = (
-        play(env, policy, range(6)).mean_loss.mean()
-        for policy in (wfl_agents.load(name, env), make_policy(rule, env, range(6)))
+        play(env, policy, seeds).mean_loss.mean()
+        for policy in (wfl_agents.load(name, env), make_policy(rule, env, seeds))
     )
     assert agent_loss < rule_loss
 

@@ -29,10 +29,8 @@ from wfl_agents.pointer.interference import (
     INTERFERENCE_FEATURE_COUNT,
     compute_interference_features,
 )
-from wfl_agents.pointer.problem import ANALOG_INDEX
-from wfl_agents.pointer.uplink import (
-    UPLINK_CHANNEL_COUNT,
-)
+from wfl_agents.pointer.problem import ANALOG_INDEX, PROBLEM_FEATURE_COUNT
+from wfl_agents.pointer.uplink import UPLINK_CHANNEL_COUNT
 
 _MASKED_LOGIT = -1e6
 
@@ -74,6 +72,7 @@ class Actor(nn.Module):
         self.query = create_zero_layer(width, self.key_size + 1)
         nn.init.ones_(self.query.bias[-1:])  # an idle block starts about as likely as a link
         self.cost_weights = nn.Parameter(torch.zeros(width, 5))
+        self.idle_weights = nn.Parameter(torch.zeros(PROBLEM_FEATURE_COUNT, 1))
         self.modulation = create_zero_layer(CONTEXT_SIZE, 3 * width)
 
     def prepare_inputs(self, encoding: Encoding) -> ActorInputs:
@@ -121,6 +120,8 @@ class Actor(nn.Module):
         gate = 8 * mass * functional.softplus(gate)
         # With the interaction, this term is the growth of the squared norm of the summed updates.
         own_square = (updates * updates).sum(1)[:, None, :, None] * samples * (scale[..., None] / 2)
+        if features.problem is not None:  # how readily this problem leaves a block idle
+            bias = bias - 3 * (features.problem @ self.idle_weights)[..., None, None]
         bias = torch.where(mass > 0, 3 * bias - gate * own_square + 4, _MASKED_LOGIT)
         later_count = torch.arange(block_count - 1, -1, -1, device=keys.device)[:, None]
         position = self.position((later_count * scale).clamp(max=1))
@@ -178,11 +179,12 @@ class Actor(nn.Module):
                 is_end, idle = inputs.ends_if_idle[..., block], scores[..., -1]
                 scores[..., -1] = torch.where(is_end, idle.clamp(min=math.log(0.5)), idle)
             # Rounding to float32 hides the last bits, which vary with the size of the batch.
-            totals, indices = scores.flatten(1).float().topk(min(count, scores[0].numel()))
-            parents, choices = indices // scores.shape[2], indices % scores.shape[2]
-            schedules = schedules[envs, parents]
+            totals, choices = scores.flatten(1).float().topk(min(count, scores[0].numel()))
+            if count > 1:
+                parents, choices = choices // scores.shape[2], choices % scores.shape[2]
+                schedules, mass = schedules[envs, parents], mass[envs, parents]
             schedules[:, :, block] = choices
-            mass = _add_mass(inputs, block, mass[envs, parents], choices)
+            mass = _add_mass(inputs, block, mass, choices)
         # Where there are fewer than `count` valid schedules, the most likely one is repeated.
         is_valid = totals > _MASKED_LOGIT / 2
         schedules = torch.where(is_valid[..., None], schedules, schedules[:, :1])

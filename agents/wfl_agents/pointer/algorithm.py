@@ -40,9 +40,8 @@ class PointerPPO(PPO):
             a limit on seconds or joules, a round's discount is thus the price of what it spends.
         battery_price: The weight of a cost on batteries that fall faster than the episode passes.
             It stands for the value of their charge beyond the horizon.
-        idle_price: The cost of leaving every block idle, where sending has no penalty and disturbs
-            no other link. An update's later gains are partly beyond the critic's view, so without
-            this cost, a long run drifts towards idle blocks and lower returns.
+        idle_price: The cost of leaving every block idle, with orthogonal blocks, no penalty, and a
+            budget of time or energy. Without it, such a run drifts to idle blocks and low returns.
         reward_smoothing: Defers that fraction of each reward to the next step. The optimal policy
             stays the same, and a return depends less on unobserved fluctuations of the loss.
         schedule_count: If above 0, the critic of the received set is trained wherever no control
@@ -86,7 +85,7 @@ class PointerPPO(PPO):
             policy = self.policy.bind_spaces(env.observation_space, env.action_space, controls)
             options = ReturnOptions(
                 *(self.gamma, horizon, self.gae_lambda, battery_price),
-                idle_price if scenario and _has_independent_links(scenario) else 0,
+                idle_price if scenario and _needs_idle_price(scenario) else 0,
                 reward_smoothing,
                 evaluates_outcomes=bool(schedule_count) and not controls,
             )
@@ -146,6 +145,7 @@ class PointerPPO(PPO):
         temperature = self.ent_coef * np.interp(remaining, (0, 1), (_FINAL_ENTROPY_FRACTION, 1))
         encoding = policy.encoder(batch.features)
         values = policy.critic.compute_value(encoding).flatten()
+        values = values + policy.critic.compute_hidden_value(encoding, batch.reward_sums)
         if batch.received is None:
             log_probabilities, entropies = policy.score_actions(encoding, batch.actions)
             errors, entropy = (values - batch.returns) / batch.advantage_std, entropies.mean()
@@ -195,6 +195,7 @@ class PointerPPO(PPO):
         return scores[:, 0], entropies[:, 1:].mean(), 2 * loss
 
 
-def _has_independent_links(scenario: ResolvedScenario) -> bool:
+def _needs_idle_price(scenario: ResolvedScenario) -> bool:
     resources, has_penalty = scenario.resources, scenario.energy_penalty or scenario.delay_penalty
-    return not (resources.has_shared_blocks or resources.is_analog or has_penalty)
+    has_budget = any((scenario.time_limit, scenario.total_energy_limit, scenario.battery_capacity))
+    return has_budget and not (resources.has_shared_blocks or resources.is_pooled or has_penalty)

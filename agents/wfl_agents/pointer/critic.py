@@ -28,6 +28,7 @@ from wfl_agents.pointer.uplink import (
 
 # An expectation is exact if the blocks have at most this many outcomes, and estimated otherwise.
 OUTCOME_COUNT = 32
+REWARD_SUM_COUNT = 4
 _STATISTIC_COUNT = 2 * HEAD_COUNT + 5
 
 
@@ -65,10 +66,18 @@ class Critic(nn.Module):
             nn.ReLU(),
             create_zero_layer(CONTEXT_SIZE, 1),
         )
+        self.reward_weights = create_zero_layer(CONTEXT_SIZE, REWARD_SUM_COUNT)
 
     def compute_value(self, encoding: Encoding) -> Tensor:
         """(B, 1): the state's value. The first of its two terms is the offset of every outcome."""
         return self._compute_value_terms(encoding).sum(1, keepdim=True)
+
+    def compute_hidden_value(self, encoding: Encoding, reward_sums: Tensor) -> Tensor:
+        """(B,) The further value that discounted sums (B, `REWARD_SUM_COUNT`) of the latest
+        rewards predict. They reveal what no observation does, such as the server's momentum."""
+        if encoding.context is None:
+            return reward_sums.new_zeros(len(reward_sums))
+        return (self.reward_weights(encoding.context) * reward_sums).sum(1)
 
     def _compute_value_terms(self, encoding: Encoding) -> Tensor:
         terms = self.values(encoding.cell)

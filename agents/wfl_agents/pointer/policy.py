@@ -27,7 +27,7 @@ _PREDICTION_CHUNK_SIZE = 2**19
 # Their initial weights have no effect on the schedules or the values.
 _OPTIONAL_LAYERS = (
     *("encoder.cost_", "encoder.problem_", "actor.cost_", "actor.modulation."),
-    *("critic.context_value.", "control_actor."),
+    *("actor.idle_", "critic.context_value.", "critic.reward_", "control_actor."),
 )
 
 
@@ -116,7 +116,9 @@ class PointerPolicy(BasePolicy):
         self, observation: dict[str, Tensor], deterministic: bool = False
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The actions, values and log-probabilities."""
-        return self.select_actions(self.encode_observation(observation), deterministic)
+        encoding = self.encode_observation(observation)
+        actions, log_probabilities = self.select_actions(encoding, deterministic)
+        return actions, self.critic.compute_value(encoding), log_probabilities
 
     def evaluate_actions(
         self, observation: dict[str, Tensor], actions: Tensor
@@ -135,8 +137,8 @@ class PointerPolicy(BasePolicy):
 
     def select_actions(
         self, encoding: Encoding, deterministic: bool = False
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """`forward`, from an encoding."""
+    ) -> tuple[Tensor, Tensor]:
+        """The actions and their log-probabilities."""
         decode = self.actor.search_schedules if deterministic else self.actor.sample_schedules
         schedules, scores = decode(self.actor.prepare_inputs(encoding), 1)
         levels: Levels = {}
@@ -146,7 +148,7 @@ class PointerPolicy(BasePolicy):
             )
             scores = scores + level_scores[:, None]
         actions = self.join_actions(encoding.features, schedules, levels)
-        return actions, self.critic.compute_value(encoding), scores[:, 0]
+        return actions, scores[:, 0]
 
     def score_actions(self, encoding: Encoding, actions: Tensor) -> tuple[Tensor, Tensor]:
         """(B,) The log-probabilities and the entropies."""
@@ -205,16 +207,16 @@ class PointerPolicy(BasePolicy):
         actions = []
         for start in range(0, env_count, size):
             chunk = {key: value[start : start + size] for key, value in observation.items()}
+            encoding = self.encode_observation(chunk)
             actions.append(
-                self._select_best_action(chunk, count)
+                self._select_best_action(encoding, count)
                 if count > 1
-                else self(chunk, deterministic)[0]
+                else self.select_actions(encoding, deterministic)[0]
             )
         return torch.cat(actions)
 
-    def _select_best_action(self, observation: dict[str, Tensor], count: int) -> Tensor:
+    def _select_best_action(self, encoding: Encoding, count: int) -> Tensor:
         """The critic's choice among the actor's `count` most likely schedules."""
-        encoding = self.encode_observation(observation)
         schedules, _ = self.actor.search_schedules(self.actor.prepare_inputs(encoding), count)
         values = self.critic.evaluate_schedules(self.critic.prepare_inputs(encoding), schedules)
         best = values.float().argmax(1)[:, None, None]
