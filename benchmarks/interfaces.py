@@ -100,7 +100,7 @@ def _measure_training_rate(env_id: str, num_envs: int, settings: dict[str, Any])
         algorithm={"n_steps": settings["rounds"], "batch_size": step_count},
     )
     # Validation is not timed, so its search for the best rule is skipped.
-    search = mock.patch("wfl_baselines.find_best_rule", return_value="age")
+    search = mock.patch("wfl_agents.training.validation.find_best_rule", return_value="age")
     quiet = warnings.catch_warnings(action="ignore", category=UntrainedAgentWarning)
     with search, quiet, tempfile.TemporaryDirectory() as directory:
         train(
