@@ -144,8 +144,7 @@ class PointerPPO(PPO):
         remaining = max(self._current_progress_remaining, 0)
         temperature = self.ent_coef * np.interp(remaining, (0, 1), (_FINAL_ENTROPY_FRACTION, 1))
         encoding = policy.encoder(batch.features)
-        values = policy.critic.compute_value(encoding).flatten()
-        values = values + policy.critic.compute_hidden_value(encoding, batch.reward_sums)
+        values = policy.critic.compute_total_value(encoding, batch.reward_sums)
         if batch.received is None:
             log_probabilities, entropies = policy.score_actions(encoding, batch.actions)
             errors, entropy = (values - batch.returns) / batch.advantage_std, entropies.mean()

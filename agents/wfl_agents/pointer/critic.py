@@ -8,6 +8,7 @@ interfere. An asynchronous or analog round has no such set, and its critic value
 import functools
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -28,7 +29,8 @@ from wfl_agents.pointer.uplink import (
 
 # An expectation is exact if the blocks have at most this many outcomes, and estimated otherwise.
 OUTCOME_COUNT = 32
-REWARD_SUM_COUNT = 4
+# Of the sums of rewards that the critic gets in training
+REWARD_DECAYS = np.array([0.3, 0.7, 0.9, 0.97], np.float32)
 _STATISTIC_COUNT = 2 * HEAD_COUNT + 5
 
 
@@ -66,15 +68,19 @@ class Critic(nn.Module):
             nn.ReLU(),
             create_zero_layer(CONTEXT_SIZE, 1),
         )
-        self.reward_weights = create_zero_layer(CONTEXT_SIZE, REWARD_SUM_COUNT)
+        self.reward_weights = create_zero_layer(CONTEXT_SIZE, len(REWARD_DECAYS))
 
     def compute_value(self, encoding: Encoding) -> Tensor:
         """(B, 1): the state's value. The first of its two terms is the offset of every outcome."""
         return self._compute_value_terms(encoding).sum(1, keepdim=True)
 
+    def compute_total_value(self, encoding: Encoding, reward_sums: Tensor) -> Tensor:
+        """(B,) The state's value plus the hidden one."""
+        return self.compute_value(encoding)[:, 0] + self.compute_hidden_value(encoding, reward_sums)
+
     def compute_hidden_value(self, encoding: Encoding, reward_sums: Tensor) -> Tensor:
-        """(B,) The further value that discounted sums (B, `REWARD_SUM_COUNT`) of the latest
-        rewards predict. They reveal what no observation does, such as the server's momentum."""
+        """(B,) The further value that sums of the latest rewards predict, one for each of
+        `REWARD_DECAYS`. They reveal what no observation does, such as server momentum."""
         if encoding.context is None:
             return reward_sums.new_zeros(len(reward_sums))
         return (self.reward_weights(encoding.context) * reward_sums).sum(1)

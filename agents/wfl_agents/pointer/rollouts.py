@@ -9,7 +9,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 from torch.nn import functional
 
-from wfl_agents.pointer.critic import REWARD_SUM_COUNT
+from wfl_agents.pointer.critic import REWARD_DECAYS
 from wfl_agents.pointer.encoder import Encoding
 from wfl_agents.pointer.features import Features, map_tensors
 from wfl_agents.pointer.policy import PointerPolicy
@@ -17,8 +17,6 @@ from wfl_gym.utils.arrays import BoolArray, FloatArray, IntArray, Observation
 
 # From this many envs, their mean advantage in each step is a baseline too.
 _MIN_BASELINE_ENVS = 16
-# Of the sums of rewards that the critic gets
-_REWARD_DECAYS = np.array([0.3, 0.7, 0.9, 0.97], np.float32)
 # Called with a step's infos and dones. It returns whether to continue.
 StepCallback = Callable[[list[dict[str, Any]], BoolArray], bool]
 
@@ -32,7 +30,7 @@ class Rollout(NamedTuple):
     advantages: Tensor  # (N,), normalized
     advantage_std: Tensor  # (N,): the scale of that normalization
     returns: Tensor  # (N,): targets for the value of the state
-    reward_sums: Tensor  # (N, REWARD_SUM_COUNT), before each step
+    reward_sums: Tensor  # (N, len(REWARD_DECAYS)), before each step
     # The others are for the critic of the received set.
     received: Tensor | None  # (N, 1, 1, R)
     outcome_returns: Tensor | None  # (N,): targets for the value of that set
@@ -56,7 +54,7 @@ class RolloutCollector:
         self.env, self.policy, self.options = env, policy, options
         self._observation: Any = None
         self._deferred_rewards = np.zeros(env.num_envs, np.float32)
-        self._reward_sums = np.zeros((env.num_envs, REWARD_SUM_COUNT), np.float32)
+        self._reward_sums = np.zeros((env.num_envs, len(REWARD_DECAYS)), np.float32)
 
     @torch.no_grad()
     def collect_rollout(self, step_count: int, on_step: StepCallback) -> Rollout | None:
@@ -67,27 +65,23 @@ class RolloutCollector:
             observation = self._observation
             encoding = policy.encode_observation(self._to_tensors(observation))
             actions, log_probabilities = policy.select_actions(encoding)
-            values = policy.critic.compute_value(encoding)
             env_actions = actions.cpu().numpy()
             self._observation, rewards, dones, infos = self.env.step(env_actions)
             if not on_step(infos, dones):
                 return None
             step = {"actions": actions, "log_probabilities": log_probabilities}
-            step["dones"] = torch.as_tensor(dones, device=values.device)
-            step["reward_sums"] = self._to_tensor(self._reward_sums)
-            step["hidden_values"] = policy.critic.compute_hidden_value(
-                encoding, step["reward_sums"]
-            )
-            step["values"] = values[:, 0] + step["hidden_values"]
-            self._reward_sums = (_REWARD_DECAYS * self._reward_sums + rewards[:, None]) * ~dones[
-                :, None
-            ]
+            step["dones"] = torch.as_tensor(dones, device=actions.device)
+            step["reward_sums"] = reward_sums = self._to_tensor(self._reward_sums)
+            step["values"] = policy.critic.compute_total_value(encoding, reward_sums)
+            self._reward_sums = REWARD_DECAYS * self._reward_sums + rewards[:, None]
+            self._reward_sums[dones] = 0
             rewards = rewards - self._compute_costs(observation, env_actions, dones)
             discounts = self._compute_discounts(observation, dones)
             step["rewards"] = self._prepare_rewards(rewards, discounts, dones, infos)
             step["discounts"] = self._to_tensor(discounts * ~dones)
             if self.options.evaluates_outcomes:
                 step["received"], step["noise"] = self._evaluate_outcome(encoding, actions)
+                step["hidden_values"] = policy.critic.compute_hidden_value(encoding, reward_sums)
             steps.append(step)
             features.append(encoding.features)
         stacked = {key: torch.stack([step[key] for step in steps]) for key in steps[0]}
@@ -146,7 +140,10 @@ class RolloutCollector:
         """`steps` has tensors (T, B, …)."""
         continues = ~steps["dones"]
         noise = steps.get("noise", 0) * continues
-        last_values = self._predict_values(self._observation, self._reward_sums)
+        last_values = self.policy.critic.compute_total_value(
+            self.policy.encode_observation(self._to_tensors(self._observation)),
+            self._to_tensor(self._reward_sums),
+        )
         advantages = estimate_advantages(
             steps["rewards"] - noise,
             torch.cat([steps["values"], last_values[None]]),
@@ -166,14 +163,6 @@ class RolloutCollector:
         )
         tensors = [*fields, *outcomes, continues]
         return Rollout(features, *(x if x is None else x.flatten(0, 1) for x in tensors))  # type: ignore[arg-type]
-
-    def _predict_values(self, observation: Observation, reward_sums: FloatArray) -> Tensor:
-        critic, encoding = (
-            self.policy.critic,
-            self.policy.encode_observation(self._to_tensors(observation)),
-        )
-        hidden_values = critic.compute_hidden_value(encoding, self._to_tensor(reward_sums))
-        return critic.compute_value(encoding)[:, 0] + hidden_values
 
     def _to_tensors(self, observation: Observation) -> dict[str, Tensor]:
         return {key: self._to_tensor(array) for key, array in observation.items()}
